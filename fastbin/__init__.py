@@ -1,0 +1,1 @@
+"""Train binary and 2-8 bit vision networks."""

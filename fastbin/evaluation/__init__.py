@@ -1,0 +1,1 @@
+"""Evaluation protocols, downstream tasks and figures."""

@@ -1,0 +1,1 @@
+"""Differentiable ops: each is a PyTorch reference plus the call into its Triton kernels."""

@@ -1,0 +1,27 @@
+"""The one place where kernels are launched."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def launch(kernel: Any, programs: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+    """Launch on the device of the first argument. Fake and meta tensors only need the outputs' shapes."""
+    if first.untyped_storage().device.type == "meta" or 0 in programs:
+        return
+    # Triton launches on the current device, wherever the tensors are. A negative index changes nothing.
+    with torch.cuda.device(first.get_device()):
+        kernel[programs](first, *args, **options)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def tile(count: int, smallest: int, largest: int) -> int:
+    """The least power of two that covers `count`, kept within the two bounds."""
+    size = smallest
+    while size < largest and size < count:
+        size *= 2
+    return size
