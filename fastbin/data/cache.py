@@ -1,0 +1,48 @@
+"""Files that can be made again from the user's data, kept outside it."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from fastbin.data.notices import announce
+
+VERSION = "1"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fastbin"
+    return Path(os.environ.get("FASTBIN_CACHE") or default).expanduser()
+
+
+def cache_path(location: str, kind: str) -> Path:
+    """One file for each source and kind, so that a changed source replaces its cache."""
+    return cache_folder() / f"{kind}-{hashlib.sha256(os.fsencode(location)).hexdigest()[:16]}.safetensors"
+
+
+def load_arrays(path: Path, stamp: str) -> dict[str, np.ndarray] | None:
+    """None if the file is missing, damaged or was saved with another stamp."""
+    try:
+        with safe_open(path, "numpy") as file:
+            if file.metadata() != {"version": VERSION, "stamp": stamp}:
+                return None
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+    except (OSError, SafetensorError):
+        return None
+
+
+def save_arrays(path: Path, arrays: dict[str, np.ndarray], stamp: str) -> None:
+    """Atomic. A cache that cannot be written costs time on the next run, so it does not end this one."""
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        try:
+            save_file(arrays, partial, {"version": VERSION, "stamp": stamp})
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        announce(f"Cannot write the cache {path} ({error}). Set FASTBIN_CACHE to a folder with room.")

@@ -1,0 +1,1 @@
+"""The places that labelled images come from."""

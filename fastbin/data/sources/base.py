@@ -1,0 +1,101 @@
+"""Random access to stored images."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+from PIL import Image
+
+from fastbin.data.images import opened
+
+
+class ImageSource(ABC):
+    location: str | None = None
+    """The folder or file that a cache of these images belongs to. None: they are not worth caching."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def name(self, row: int) -> str:
+        """What messages call this image."""
+
+    @abstractmethod
+    def open(self, row: int) -> AbstractContextManager[Image.Image]:
+        """The image, not yet decoded."""
+
+    def files(self) -> Iterable[str]:
+        """The files that hold the images."""
+        return ()
+
+    def fingerprint(self) -> str:
+        """Changes when a file is added, removed, renamed or written to."""
+        digest = hashlib.sha256()
+        for path in self.files():
+            try:
+                status = os.stat(path)
+                state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            except OSError:  # a broken link; reading the image reports it
+                state = (0, 0, 0)
+            digest.update(b"%b\0%d %d %d\0" % (os.fsencode(path), *state))
+        return digest.hexdigest()
+
+
+class PackedNames:
+    """Strings in one buffer. A list of them would be copied, page by page, into every forked worker."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.buffer = bytearray(b"\0")
+        for name in names:
+            self.buffer += os.fsencode(name) + b"\0"
+        self.ends = np.flatnonzero(np.frombuffer(self.buffer, np.uint8) == 0)
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return os.fsdecode(bytes(self.buffer[self.ends[row] + 1 : self.ends[row + 1]]))
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class FileImages(ImageSource):
+    """One file an image, named relative to `folder`."""
+
+    def __init__(self, folder: str | os.PathLike[str], names: Iterable[str]) -> None:
+        self.location = self.folder = os.path.abspath(folder)
+        self.names = PackedNames(names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, row: int) -> str:
+        return os.path.join(self.folder, self.names[row])
+
+    def open(self, row: int) -> AbstractContextManager[Image.Image]:
+        path = self.name(row)
+        return opened(path, path)
+
+    def files(self) -> Iterable[str]:
+        return map(self.name, range(len(self)))
+
+
+class ArrayImages(ImageSource):
+    """Images in memory: uint8 (N, H, W, 3), or (N, H, W) for grey ones."""
+
+    def __init__(self, title: str, pixels: np.ndarray) -> None:
+        self.title = title
+        self.pixels = pixels if pixels.ndim == 4 else pixels[..., None].repeat(3, axis=-1)
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def name(self, row: int) -> str:
+        return f"image {row} of {self.title}"
+
+    def open(self, row: int) -> AbstractContextManager[Image.Image]:
+        return nullcontext(Image.fromarray(self.pixels[row]))
