@@ -1,38 +1,74 @@
-"""Sharing tensors between the processes of a run."""
+"""Collectives for objectives and evaluation. In a single process they change nothing."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-def rank_and_world() -> tuple[int, int]:
-    """This process's number, and how many processes there are."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
+Value = TypeVar("Value")
 
 
-def gather_ranks(tensor: Tensor, dim: int = 0) -> Tensor:
-    """Every rank's tensor, all of one shape, joined along `dim` in rank order.
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
-    A rank's part receives the gradients of all ranks' losses, so DDP's mean is that of one large batch.
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """The sum of every rank's tensor, without gradient."""
+    total = tensor.detach()
+    if world_size() > 1:
+        total = total.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+    return total
+
+
+def gather(rows: Tensor) -> Tensor:
+    """Every rank's rows in rank order, without gradient. All ranks give the same shape."""
+    rows = rows.detach()
+    if world_size() == 1:
+        return rows
+    gathered = rows.new_empty((world_size(), *rows.shape))
+    dist.all_gather(list(gathered), rows.contiguous())
+    return gathered.flatten(0, 1)
+
+
+def gather_with_gradient(rows: Tensor) -> Tensor:
+    """`gather`, through which each rank's rows receive the gradient of every rank's loss.
+
+    With a mean over its own anchors as each rank's loss, DDP's gradients equal those of one large batch.
     """
-    return tensor if rank_and_world()[1] == 1 else _Gather.apply(tensor, dim)
+    return _Gather.apply(rows) if world_size() > 1 else rows
+
+
+def gather_objects(value: Value) -> list[Value]:
+    """Every rank's value in rank order. It waits for the device, so it is not for a training step."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def gather_uneven(rows: Tensor) -> Tensor:
+    """`gather` for ranks that hold different numbers of rows, as in evaluation."""
+    if world_size() == 1:
+        return rows.detach()
+    counts = gather_objects(len(rows))
+    padded = rows.new_zeros((max(counts), *rows.shape[1:]))
+    padded[: len(rows)] = rows.detach()
+    shares = gather(padded).unflatten(0, (len(counts), max(counts)))
+    return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, dim: int) -> Tensor:
-        ctx.dim = dim
-        tensor = tensor.contiguous()
-        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, tensor)
-        return torch.cat(parts, dim)
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        return gather(rows)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total.chunk(dist.get_world_size(), ctx.dim)[dist.get_rank()], None
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return sum_over_ranks(gradient).chunk(world_size())[rank()]

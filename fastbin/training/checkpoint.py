@@ -1,0 +1,58 @@
+"""The file that a run resumes from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastbin.errors import FastbinError
+from fastbin.training.folder import replacing
+from fastbin.training.optimizers import load_optimizer_state, optimizer_state
+from fastbin.training.step import TrainStep
+
+_FORMAT_KEY, _FORMAT = "fastbin_checkpoint", 1
+
+
+def write_checkpoint(path: Path, step: TrainStep, position: dict[str, Any]) -> None:
+    """Replace the checkpoint whole or not at all. `position` holds plain values."""
+    content = {
+        _FORMAT_KEY: _FORMAT,
+        "position": position,
+        "objective": step.objective.state_dict(),
+        "optimizer": optimizer_state(step.optimizer),
+        "scaler": step.scaler.state_dict(),
+    }
+    with replacing(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            # A failed write makes torch fail again as it closes its archive, which hides the cause.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Reads tensors and plain values only, so the file cannot run code."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler raises nearly anything on bytes that are not its own
+        raise FastbinError(f"Cannot read {path}: it is damaged, or not a fastbin checkpoint.") from error
+    if not isinstance(content, dict) or _FORMAT_KEY not in content:
+        raise FastbinError(f"{path} is not a fastbin checkpoint.")
+    if content[_FORMAT_KEY] != _FORMAT:
+        raise FastbinError(
+            f"{path} has checkpoint format {content[_FORMAT_KEY]}; this fastbin reads format {_FORMAT}."
+        )
+    return content
+
+
+def restore(step: TrainStep, content: dict[str, Any]) -> None:
+    try:
+        step.objective.load_state_dict(content["objective"])
+    except RuntimeError as error:
+        first_cause = str(error).splitlines()[1].strip()[:300]
+        raise FastbinError(f"The checkpoint does not fit this run's model. {first_cause}") from error
+    load_optimizer_state(step.optimizer, content["optimizer"])
+    if content["scaler"]:
+        step.scaler.load_state_dict(content["scaler"])

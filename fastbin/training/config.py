@@ -1,0 +1,126 @@
+"""The flags that every recipe takes."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from fastbin.errors import FastbinError
+from fastbin.ops.backend import Backend
+
+OptimizerName = Literal["sgd", "adam", "adamw", "lars"]
+Schedule = Literal["cosine", "linear", "step", "constant"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Train a model."""
+
+    model: str = "resnet18"
+    """A timm name (a tag such as resnet18.a1_in1k brings its weights), or a saved run or model file."""
+    scheme: str | None = None
+    """How to quantize: float, irnet, bbg, w4a4, lsq-w4a4... None keeps a saved model's scheme."""
+    data: str | None = None
+    """A folder or a data set's name. None runs a short demonstration."""
+    output: Path | None = None
+    """The run folder. None makes a new one under runs/."""
+    epochs: int = 100
+    """Length of the schedule. 0 only evaluates and saves."""
+    batch_size: int = 256
+    """Images in one optimizer step, over all processes."""
+    image_size: int | None = None
+    """Side of the input in pixels. None suits the data and the model."""
+    optimizer: OptimizerName = "sgd"
+    lr: float = 0.1
+    """Peak learning rate."""
+    momentum: float = 0.9
+    """For sgd and lars."""
+    weight_decay: float = 1e-4
+    decay_vectors: bool = True
+    """Apply weight decay to biases and normalisation gains too."""
+    schedule: Schedule = "cosine"
+    """How the learning rate falls, step by step."""
+    milestones: tuple[float, ...] = (0.6, 0.8)
+    """Fractions of the run at which the step schedule divides the learning rate by 10."""
+    warmup_epochs: float = 0.0
+    """Length of a linear rise of the learning rate."""
+    clip_grad: float | None = None
+    """Largest norm of the whole gradient."""
+    accumulate: int = 1
+    """Pass each batch through the model in this many parts, to save memory."""
+    precision: Precision = "auto"
+    """auto: the launcher's --mixed_precision, else bf16 on a GPU that has it, else fp32."""
+    backend: Backend = "auto"
+    """auto runs the Triton kernels on a GPU and their PyTorch references elsewhere."""
+    cuda_graph: bool = True
+    """Replay each step as one CUDA graph, in a single process."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm's statistics over all GPUs."""
+    find_unused_parameters: bool = False
+    """With several processes, allow parameters that get no gradient."""
+    seed: int = 0
+    workers: int | None = None
+    """Data workers in each process. None suits the machine."""
+    max_steps: int | None = None
+    """Stop at this step, checkpoint and evaluate. The schedule stays as it is."""
+    resume: bool = False
+    """Continue from the checkpoint in --output."""
+    eval_every: int = 1
+    """Epochs between evaluations. The end of the run is always evaluated."""
+    log_every: int = 50
+    """Steps between rows of metrics.jsonl."""
+    checkpoint_minutes: float = 10.0
+    """Longest time between checkpoints."""
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where else to send the metrics."""
+
+    FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
+        {"output", "resume", "max_steps", "workers", "cuda_graph", "find_unused_parameters"}
+        | {"eval_every", "log_every", "checkpoint_minutes", "trackers"}
+    )
+    """Fields that leave the trained model as it is, and so may differ when a run is resumed."""
+
+    def __post_init__(self) -> None:
+        self.require_range("epochs", "lr", "weight_decay", "warmup_epochs", "checkpoint_minutes", low=0)
+        self.require_range("seed", "workers", "max_steps", low=0)
+        self.require_range("batch_size", "image_size", "accumulate", "eval_every", "log_every", low=1)
+        self.require_range("momentum", "milestones", low=0, high=1)
+        if self.clip_grad is not None and not self.clip_grad > 0:
+            raise FastbinError(f"--clip-grad must be above 0, not {self.clip_grad}.")
+
+    def require_range(self, *fields: str, low: float, high: float = math.inf) -> None:
+        """Refuse values of these fields that are outside [low, high] or not finite. None passes."""
+        for field in fields:
+            given = getattr(self, field)
+            for value in given if isinstance(given, tuple) else (given,):
+                if value is not None and not (low <= value <= high and math.isfinite(value)):
+                    limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                    raise FastbinError(f"{flag(field)} must be {limits}, not {value}.")
+
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(asdict(self), default=str))
+
+    def differences(self, saved: dict[str, Any]) -> list[str]:
+        """One line for each setting that would make this a different run from the saved one."""
+        before, now = _flattened(saved), _flattened(self.to_json())
+        return [
+            f"{flag(name)} was {before.get(name, 'absent')}, is now {now.get(name, 'absent')}"
+            for name in before | now
+            if name not in self.FREE_ON_RESUME and before.get(name) != now.get(name)
+        ]
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat.update({f"{name}.{inner}": item for inner, item in _flattened(value).items()})
+        else:
+            flat[name] = value
+    return flat

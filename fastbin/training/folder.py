@@ -1,0 +1,126 @@
+"""The run folder, which one run owns and no other overwrites."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock, Timeout
+
+from fastbin.errors import FastbinError
+from fastbin.training.config import TrainConfig
+
+RUNS = Path("runs")
+CONFIG, METRICS, RESULT = "config.json", "metrics.jsonl", "result.json"
+MODEL, CHECKPOINT, CURVES = "model.safetensors", "checkpoint.pt", "curves.png"
+_LOCK = ".lock"
+
+
+def check_output(config: TrainConfig) -> None:
+    """Refuse an `--output` that this run may not use. Writes nothing."""
+    folder = config.output
+    if folder is None:
+        return
+    if folder.exists() and not folder.is_dir():
+        raise FastbinError(f"--output {folder} is a file, not a folder.")
+    held = [name for name in (CONFIG, METRICS, RESULT, MODEL, CHECKPOINT, CURVES) if (folder / name).exists()]
+    if not held:
+        return
+    if not config.resume:
+        raise FastbinError(
+            f"{folder} already holds a run ({held[0]}). Add --resume to continue it, or change --output."
+        )
+    if differences := config.differences(_saved_config(folder)):
+        raise FastbinError(f"Cannot resume {folder} with other settings:\n  " + "\n  ".join(differences))
+    if CHECKPOINT not in held and (MODEL in held or RESULT in held):
+        raise FastbinError(f"Cannot resume {folder}: it has no {CHECKPOINT}, and its model would be lost.")
+
+
+@contextmanager
+def claim_folder(config: TrainConfig) -> Iterator[Path]:
+    """The run's folder, made if need be, and locked until the block or the process ends."""
+    with reporting_write_errors(config.output or RUNS):
+        folder = config.output or (_latest_like(config) if config.resume else _new_folder(config))
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise FastbinError(f"{folder} is in use by a run that is still going.") from None
+    with lock:
+        check_output(config)
+        if not (folder / CONFIG).exists():
+            write_json(folder / CONFIG, config.to_json())
+        yield folder
+
+
+@contextmanager
+def reporting_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FastbinError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once all of it is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    with reporting_write_errors(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(finite_or_null(content), indent=2).encode() + b"\n")
+
+
+def finite_or_null(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {name: finite_or_null(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite_or_null(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _saved_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / CONFIG).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise FastbinError(f"Cannot resume {folder}: its {CONFIG} is missing or damaged.") from error
+
+
+def _stem(config: TrainConfig) -> str:
+    return re.sub(r"[^\w.]+", "-", f"{Path(config.model).name}-{config.scheme or ''}").strip("-.")
+
+
+def _new_folder(config: TrainConfig) -> Path:
+    RUNS.mkdir(exist_ok=True)
+    numbers = count(1)
+    while True:
+        folder = RUNS / f"{_stem(config)}-{next(numbers)}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder
+
+
+def _latest_like(config: TrainConfig) -> Path:
+    started = sorted(RUNS.glob(f"{_stem(config)}-*/{CONFIG}"), key=lambda path: path.stat().st_mtime_ns)
+    for path in reversed(started):
+        if not config.differences(_saved_config(path.parent)):
+            return path.parent
+    raise FastbinError(f"No run under {RUNS}/ has these settings. Name the one to resume with --output.")

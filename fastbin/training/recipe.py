@@ -1,0 +1,79 @@
+"""A recipe's first and last lines: its command line, and the start of its processes."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import tyro
+
+from fastbin.errors import FastbinError
+from fastbin.ops.backend import use_backend, uses_kernels
+from fastbin.training.config import TrainConfig
+from fastbin.training.folder import check_output
+from fastbin.training.log import check_trackers
+from fastbin.training.processes import create_accelerator, on_main, reseed
+
+Config = TypeVar("Config", bound=TrainConfig)
+
+
+@dataclass(frozen=True)
+class Process:
+    """This process's place in the run."""
+
+    device: torch.device
+    rank: int
+    world_size: int
+
+
+def start(config: TrainConfig) -> Process:
+    """Join the other processes, refuse what is sure to fail, and seed all ranks alike.
+
+    Call it before building the data and the model.
+    """
+    accelerator = create_accelerator()
+    process = Process(accelerator.device, accelerator.process_index, accelerator.num_processes)
+    if config.batch_size % process.world_size:
+        raise FastbinError(
+            f"--batch-size {config.batch_size} cannot be shared evenly by {process.world_size} processes."
+        )
+    with use_backend(config.backend):
+        uses_kernels(torch.empty(0, device=process.device))
+    check_trackers(config)
+    on_main(lambda: check_output(config))
+    reseed(process.device, config.seed)
+    return process
+
+
+def run_recipe(
+    main: Callable[[Config], object],
+    defaults: Config,
+    demo: Mapping[str, Any] | None = None,
+    args: Sequence[str] | None = None,
+) -> None:
+    """Call `main` with the command line's config, and end on a FastbinError with its message alone.
+
+    Without --data, the fields in `demo` take the place of the defaults; flags still have the last word.
+    """
+    is_first = os.environ.get("RANK", "0") == "0"
+
+    def parse(default: Config) -> Config:
+        return tyro.cli(type(default), default=default, args=args, console_outputs=is_first)
+
+    try:
+        config = parse(defaults)
+        if config.data is None and demo is not None:
+            config = parse(replace(defaults, **demo))
+            if is_first:
+                print("No --data given: running a short demonstration on scikit-learn's digits.", flush=True)
+        with use_backend(config.backend):
+            main(config)
+    except FastbinError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
