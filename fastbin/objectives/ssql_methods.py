@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
-from fastbin.objectives.ranks import gather_ranks, rank_and_world
+from fastbin.objectives import ranks
 from fastbin.ops.backend import widened
 from fastbin.ops.critic import contrastive_loss
 
@@ -110,14 +110,14 @@ class MoCo(Contrastive):
         return encoder(views[0])[None]
 
     def embed_targets(self, averaged_encoder: nn.Module, views: Tensor) -> Tensor:
-        rank, world = rank_and_world()
-        images = gather_ranks(views[1])[rank::world]
+        rank, world = ranks.rank(), ranks.world_size()
+        images = ranks.gather(views[1])[rank::world]
         groups = max(1, min(self.key_groups // world, len(images) // 2))
         parts = [averaged_encoder(images[group::groups].clone()) for group in range(groups)]
         keys = parts[0].new_empty(len(images), self.features)
         for group, part in enumerate(parts):
             keys[group::groups] = part
-        in_batch_order = gather_ranks(keys[:, None], dim=1).flatten(0, 1)
+        in_batch_order = ranks.gather(keys[None]).transpose(0, 1).flatten(0, 1)
         return in_batch_order.chunk(world)[rank][None]
 
     def loss(self, embeddings: Tensor, targets: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ class MoCo(Contrastive):
         return contrastive_loss(queries, keys, self.queue, temperature=self.temperature).mean()
 
     def remember(self, targets: Tensor) -> None:
-        keys = gather_ranks(unit_length(targets[0]))
+        keys = ranks.gather(unit_length(targets[0]))
         if len(keys) > len(self.queue):
             raise FastbinError(
                 f"MoCo's queue of {len(self.queue)} keys is shorter than a batch of {len(keys)}."
@@ -151,9 +151,9 @@ class SimCLR(Contrastive):
         pairs = unit_length(embeddings)[None]
         if targets is not embeddings:
             pairs = torch.stack([pairs[0], unit_length(targets.detach()).flip(0)], dim=1)
-        keys = gather_ranks(pairs, dim=2) if self.all_ranks else pairs
+        keys = ranks.gather_with_gradient(pairs.movedim(2, 0)).movedim(0, 2) if self.all_ranks else pairs
         samples = torch.arange(keys.shape[2], device=keys.device)
-        own = samples.view(-1, pairs.shape[2])[rank_and_world()[0] if self.all_ranks else 0]
+        own = samples.view(-1, pairs.shape[2])[ranks.rank() if self.all_ranks else 0]
         return contrastive_loss(
             pairs.flatten(1, 2),
             pairs.flip(1).flatten(1, 2),
