@@ -1,0 +1,114 @@
+"""What every detection reader produces."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pycocotools import mask as rle
+from torch import Tensor
+
+from fastbin.data.paired import read_pixels
+from fastbin.errors import FastbinError
+
+Outline = list[list[float]] | dict[str, Any]  # COCO's polygons or run lengths
+RunLengths = dict[str, Any]
+
+
+class Box(NamedTuple):
+    """One object as its file gives it."""
+
+    name: str
+    corners: tuple[float, float, float, float]
+    ignored: bool = False
+    outline: Outline | None = None
+
+
+@dataclass(frozen=True)
+class AnnotatedImage:
+    image: Path | Tensor
+    annotation: Path | None
+    size: tuple[int, int] | None
+    """Height and width, if the annotation states them."""
+    boxes: np.ndarray
+    """Left, top, right and bottom edges; the image's corner is at 0, 0."""
+    labels: np.ndarray
+    """From 1; 0 is the background."""
+    ignored: np.ndarray
+    """VOC's difficult objects and COCO's crowds."""
+    outlines: Sequence[Outline] = ()
+    skipped_boxes: int = 0
+
+    def pixels(self) -> Tensor:
+        pixels = read_pixels(self.image)
+        height, width = pixels.shape[1:]
+        if self.size not in (None, (height, width)):
+            assert self.size is not None
+            raise FastbinError(
+                f"{self.annotation} describes an image of {self.size[1]}x{self.size[0]} pixels, but "
+                f"{self.image} has {width}x{height}. Was it resized or rotated after it was labelled?"
+            )
+        return pixels
+
+    def run_lengths(self) -> list[RunLengths]:
+        """Each object's mask in pycocotools' compressed form."""
+        assert self.size is not None
+        return [_compress(outline, *self.size) for outline in self.outlines]
+
+
+@dataclass(frozen=True)
+class DetectionDataset:
+    train: list[AnnotatedImage]
+    val: list[AnnotatedImage]
+    classes: tuple[str, ...]
+    benchmark: Literal["voc", "coco"]
+    """Whose rules score the detections."""
+    mirror: bool = True
+    """Whether a mirrored object keeps its class."""
+
+    @property
+    def skipped_boxes(self) -> int:
+        return sum(image.skipped_boxes for image in self.train + self.val)
+
+
+def annotate(
+    image: Path | Tensor,
+    annotation: Path | None,
+    size: tuple[int, int] | None,
+    boxes: Sequence[Box],
+    labels: Mapping[str, int],
+) -> AnnotatedImage:
+    """Leaves out, and counts, the boxes that cover no part of the image."""
+    for box in boxes:
+        if not all(map(math.isfinite, box.corners)):
+            raise FastbinError(f"Cannot read {annotation}: a {box.name!r} box has the corners {box.corners}.")
+    kept = [box for box in boxes if _has_area(box, *(size or (math.inf, math.inf)))]
+    return AnnotatedImage(
+        image,
+        annotation,
+        size,
+        boxes=np.array([box.corners for box in kept], dtype=np.float64).reshape(-1, 4),
+        labels=np.array([labels[box.name] for box in kept], dtype=np.int64),
+        ignored=np.array([box.ignored for box in kept], dtype=bool),
+        outlines=[box.outline for box in kept if box.outline is not None],
+        skipped_boxes=len(boxes) - len(kept),
+    )
+
+
+def encode_mask(mask: np.ndarray) -> RunLengths:
+    return rle.encode(np.asfortranarray(mask, dtype=np.uint8))
+
+
+def _has_area(box: Box, height: float, width: float) -> bool:
+    left, top, right, bottom = box.corners
+    return min(right, width) > max(left, 0) and min(bottom, height) > max(top, 0)
+
+
+def _compress(outline: Outline, height: int, width: int) -> RunLengths:
+    if isinstance(outline, dict):
+        return rle.frPyObjects(outline, height, width) if isinstance(outline["counts"], list) else outline
+    if not outline:
+        return encode_mask(np.zeros((height, width)))
+    return rle.merge(rle.frPyObjects(outline, height, width))

@@ -1,0 +1,1 @@
+"""Segmentation and depth with a DeepLab head."""

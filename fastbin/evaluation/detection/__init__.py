@@ -1,0 +1,1 @@
+"""Detection and instance masks with torchvision's heads."""
