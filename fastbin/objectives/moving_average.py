@@ -42,7 +42,7 @@ class MovingAverage(nn.Module):
 def _state_of(model: nn.Module) -> tuple[list[Tensor], dict[torch.dtype, list[Tensor]]]:
     """What is averaged, and what is copied: by dtype, since only then is a copy one launch."""
     averaged: list[Tensor] = list(model.parameters())
-    copied = defaultdict(list)
+    copied: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for module in model.modules():
         for buffer in module.buffers(recurse=False):
             is_statistic = isinstance(module, _NormBase) and buffer.is_floating_point()

@@ -1,21 +1,21 @@
 """What every classification recipe sets up: data, model, teacher and evaluation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import timm
 from torch import nn
 
-from fastbin.data import Augmentation, Preprocessing, eval_batches, open_dataset, train_batches
+from fastbin.data import Augmentation, Preprocessing
 from fastbin.errors import FastbinError
 from fastbin.objectives.base import Objective
 from fastbin.objectives.distillation import Teacher
 from fastbin.objectives.supervised import Supervised
+from fastbin.schemes import Scheme
 from fastbin.training.accuracy import evaluate_classifier
-from fastbin.training.config import TrainConfig
-from fastbin.training.loop import Result, train
-from fastbin.training.processes import say
-from fastbin.training.recipe import start
+from fastbin.training.image_task import ImageConfig, ImageTask
+from fastbin.training.loop import Evaluate, Result, train
 
 DIGITS_DEMO: dict[str, Any] = {
     "epochs": 6,
@@ -30,7 +30,7 @@ DIGITS_DEMO: dict[str, Any] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationConfig(TrainConfig):
+class ClassificationConfig(ImageConfig):
     """Train a classifier."""
 
     label_smoothing: float = 0.0
@@ -47,80 +47,52 @@ class ClassificationConfig(TrainConfig):
     """Of the distillation."""
     grad_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
-    limit: int | None = None
-    """Train on at most this many images, balanced over the classes."""
-    val_limit: int | None = None
-    """Evaluate on at most this many images."""
-    held_out: float | None = None
-    """Evaluate on this share of the training images, leaving the validation split unseen."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_range("label_smoothing", "ema", "held_out", low=0, high=1)
+        self.require_range("label_smoothing", "ema", low=0, high=1)
         self.require_range("mixup", "distill_weight", "label_weight", low=0)
         self.require_range("temperature", low=0.01)
-        self.require_range("limit", "val_limit", low=1)
         if self.label_weight == 0 and not (self.teacher and self.distill_weight):
             raise FastbinError("--label-weight 0 leaves nothing to learn from without a --teacher.")
 
 
-class Classification:
+class Classification(ImageTask):
     """`Classification(config).train()` is a whole supervised run. Other objectives start from its parts.
 
     Args:
-        scheme: Takes the place of `config.scheme`.
-        augmentation: Takes the place of the data set's usual one.
-        model_options: More arguments for timm.
+        augmentation: Takes the place of the data set's usual one. It may be a function of the task.
     """
+
+    config: ClassificationConfig
 
     def __init__(
         self,
         config: ClassificationConfig,
-        scheme: Any = None,
-        augmentation: Augmentation | None = None,
+        scheme: str | Scheme | None = None,
+        augmentation: Augmentation | Callable[[ImageTask], Augmentation] | None = None,
         **model_options: Any,
     ) -> None:
-        self.config = config
-        self.process = start(config)
-        self.dataset = data = open_dataset(
-            config.data, limit=config.limit, val_limit=config.val_limit, held_out=config.held_out
-        )
-        assert data.val is not None
-        self.model = timm.create_model(config.model, num_classes=len(data.classes), **model_options)
-        self.preprocessing = data.preprocessing(config.image_size, self.model)
+        super().__init__(config, scheme, **model_options)
+        assert self.dataset.val is not None
         self.teacher = self._open_teacher(config.teacher) if config.teacher else None
-        loading: dict[str, Any] = {
-            "batch_size": config.batch_size,
-            "rank": self.process.rank,
-            "world_size": self.process.world_size,
-            "device": self.process.device,
-            "workers": config.workers,
-        }
-        augmentation = augmentation or data.augmentation(self.preprocessing.size)
-        self.batches = train_batches(
-            data.train, self.preprocessing, augmentation, seed=config.seed, **loading
-        )
-        loading["batch_size"] = max(config.batch_size // config.accumulate, self.process.world_size)
-        self.val_batches = eval_batches(data.val, self.preprocessing, **loading)
-        say(
-            f"{data.name}: {len(data.train):,} training and {len(data.val):,} validation images, "
-            f"{len(data.classes)} classes, {self.preprocessing.size} px."
-        )
+        self.batches = self.train_batches(augmentation(self) if callable(augmentation) else augmentation)
+        self.val_batches = self.eval_batches(self.dataset.val)
 
     def supervised_options(self) -> dict[str, Any]:
         """The keyword arguments of `Supervised`, for it or a subclass."""
         names = ("label_smoothing", "mixup", "ema", "label_weight", "distill_weight", "temperature")
         return {"teacher": self.teacher} | {name: getattr(self.config, name) for name in names}
 
-    def train(self, objective: Objective | None = None) -> Result:
+    def train(self, objective: Objective | None = None, final_evaluate: Evaluate | None = None) -> Result:
         chosen = Supervised(self.model, **self.supervised_options()) if objective is None else objective
-        metadata = {"classes": list(self.dataset.classes), "preprocessing": self.preprocessing.to_json()}
         return train(
             self.config,
             chosen,
             self.batches,
             lambda: evaluate_classifier(chosen.trained_model(), self.val_batches),
-            metadata,
+            self.metadata,
+            final_evaluate,
         )
 
     def _open_teacher(self, source: str) -> Teacher:

@@ -44,6 +44,8 @@ class TrainConfig:
     """How the learning rate falls, step by step."""
     milestones: tuple[float, ...] = (0.6, 0.8)
     """Fractions of the run at which the step schedule divides the learning rate by 10."""
+    drop_every: int | None = None
+    """In place of the milestones, divide by 10 every this many steps."""
     warmup_epochs: float = 0.0
     """Length of a linear rise of the learning rate."""
     clip_grad: float | None = None
@@ -86,6 +88,7 @@ class TrainConfig:
         self.require_range("epochs", "lr", "weight_decay", "warmup_epochs", "checkpoint_minutes", low=0)
         self.require_range("seed", "workers", "max_steps", low=0)
         self.require_range("batch_size", "image_size", "accumulate", "eval_every", "log_every", low=1)
+        self.require_range("drop_every", low=1)
         self.require_range("momentum", "milestones", low=0, high=1)
         if self.clip_grad is not None and not self.clip_grad > 0:
             raise FastbinError(f"--clip-grad must be above 0, not {self.clip_grad}.")

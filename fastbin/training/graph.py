@@ -32,7 +32,7 @@ class GraphedStep:
         self.replays = 0
 
     def __call__(self, batch: Batch, eager: bool = False) -> Tensor:
-        shapes = _shapes_of(batch)
+        shapes = _shapes_of(batch, self._device)
         self._seen[shapes] += 1
         if self._shapes is None and self._seen[shapes] > WARMUP_STEPS:
             self._shapes = shapes
@@ -71,8 +71,8 @@ class GraphedStep:
         return self._captured
 
 
-def _shapes_of(batch: Batch) -> Hashable:
-    """None for a batch that holds anything but CUDA tensors, which a graph would freeze."""
-    if not all(isinstance(value, Tensor) and value.is_cuda for value in batch.values()):
+def _shapes_of(batch: Batch, device: torch.device) -> Hashable:
+    """None for a batch that holds anything but tensors on the device, which a graph would freeze."""
+    if not all(isinstance(value, Tensor) and value.device.type == device.type for value in batch.values()):
         return None
     return tuple((name, value.shape, value.dtype) for name, value in batch.items())

@@ -44,7 +44,7 @@ class Log:
         self._epochs = config.epochs
         with reporting_write_errors(self._path):
             self._path.touch()
-            os.truncate(self._path, min(size, self.size()))
+            os.truncate(self._path, min(size, self._path.stat().st_size))
         self._trackers = []
         if config.trackers:
             accelerator = create_accelerator(log_with=list(config.trackers), project_dir=str(folder))
@@ -64,8 +64,10 @@ class Log:
             total=steps, initial=step, bar_format=_BAR, mininterval=pause, smoothing=0, leave=False
         )
 
-    def size(self) -> int:
-        return self._path.stat().st_size
+    def size_on_disk(self) -> int:
+        with reporting_write_errors(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
 
     def advance(self, epoch: int) -> None:
         self._bar.set_description_str(f"epoch {epoch}/{self._epochs}", refresh=False)

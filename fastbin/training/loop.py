@@ -81,6 +81,7 @@ class _Run:
         self.steps = config.epochs * len(batches)
         self.last_step = self.steps if config.max_steps is None else min(self.steps, config.max_steps)
         self.folder = on_main(lambda: resources.enter_context(claim_folder(config)))
+        self.saved_step: int | None = None
         position = self._restore()
         self.step: int = position["step"]
         self.run_id: str = position["run_id"]
@@ -193,7 +194,8 @@ class _Run:
         )
 
     def _write(self, split: str, metrics: dict[str, Any]) -> None:
-        on_main(lambda: self.log and self.log.write(split, self.step, self.step / len(self.batches), metrics))
+        epoch = self.step / len(self.batches)
+        on_main(lambda: self.log.write(split, self.step, epoch, metrics) if self.log else None)
 
     def _evaluate(self, evaluate: Evaluate) -> dict[str, Any]:
         if self.train_step.graph:
@@ -223,7 +225,7 @@ class _Run:
             "step": self.step,
             "run_id": self.run_id,
             "seconds": time.monotonic() - self.started,
-            "log_size": self.log.size(),
+            "log_size": self.log.size_on_disk(),
             "data": self._data_size(),
         }
         write_checkpoint(self.folder / CHECKPOINT, self.train_step, position)
@@ -231,7 +233,6 @@ class _Run:
 
     def _restore(self) -> dict[str, Any]:
         path = self.folder / CHECKPOINT
-        self.saved_step: int | None = None
         content = on_main(lambda: read_checkpoint(path) if path.exists() else None)
         if content is None:
             if self.config.resume:

@@ -29,14 +29,19 @@ class Lars(SGD):
     @torch.no_grad()
     def _scale_gradients(self) -> None:
         for group in self.param_groups:
-            gradients = {weight: weight.grad for weight in group["params"] if weight.grad is not None}
-            if gradients and group["lars_decay"]:
-                torch._foreach_add_(list(gradients.values()), list(gradients), alpha=group["lars_decay"])
-            if matrices := {weight: gradient for weight, gradient in gradients.items() if weight.ndim > 1}:
-                weight_norms = torch.stack(torch._foreach_norm(list(matrices)))
-                norms = torch.stack(torch._foreach_norm(list(matrices.values())))
-                ratios = torch.where((weight_norms > 0) & (norms > 0), self.trust * weight_norms / norms, 1)
-                torch._foreach_mul_(list(matrices.values()), ratios.unbind())
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
+                continue
+            gradients, decay = [weight.grad for weight in weights], group["lars_decay"]
+            weight_norms = torch.stack(torch._foreach_norm(weights))
+            norms = torch.stack(torch._foreach_norm(gradients))
+            ratios = self.trust * weight_norms / (norms + decay * weight_norms)
+            ratios = ratios.where((weight_norms > 0) & (norms > 0), 1)
+            if decay:
+                torch._foreach_add_(gradients, weights, alpha=decay)
+            for gradient, ratio in zip(gradients, ratios, strict=True):
+                if gradient.ndim > 1:
+                    gradient.mul_(ratio)
 
 
 def create_optimizer(objective: Objective, config: TrainConfig) -> Optimizer:
@@ -76,6 +81,8 @@ def lr_factor(config: TrainConfig, step: int, steps: int) -> float:
             return (1 + math.cos(math.pi * progress)) / 2
         case "linear":
             return 1 - progress
+        case "step" if config.drop_every:
+            return 0.1 ** (step // config.drop_every)
         case "step":
             return 0.1 ** sum(step >= round(milestone * steps) for milestone in config.milestones)
         case "constant":

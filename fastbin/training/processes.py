@@ -120,5 +120,5 @@ def _host_group() -> dist.ProcessGroup:
 
 
 @cache
-def _gloo_beside(world: dist.ProcessGroup) -> dist.ProcessGroup:
+def _gloo_beside(world: dist.ProcessGroup) -> Any:
     return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")

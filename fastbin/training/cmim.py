@@ -1,0 +1,111 @@
+"""What the CMIM recipes share: their flags, their presets and the run."""
+
+from argparse import ArgumentParser
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from fastbin.errors import FastbinError
+from fastbin.objectives.cmim import CMIM, Form, LeaveOut
+from fastbin.ops.critic import MAX_KERNEL_FEATURES, CriticForm
+from fastbin.training.classification import DIGITS_DEMO, Classification, ClassificationConfig
+from fastbin.training.loop import Result
+from fastbin.training.processes import say
+from fastbin.training.recipe import run_recipe
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {"cmim_warmup": 0.0, "cmim_taps": ("*",), "cmim_leave_out": "image", "cmim_bank_size": None},
+    "released": {
+        "cmim_form": "teacher",
+        "cmim_weight": 3.2,
+        "cmim_warmup": 0.0,
+        "cmim_negatives": 4096,
+        "cmim_bank_size": None,
+        "cmim_train_heads": False,
+        "distill_weight": 0.0,
+    },
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CmimConfig(ClassificationConfig):
+    """Train a binary network with contrastive mutual information maximisation (CMIM)."""
+
+    preset: Literal["paper", "released"] | None = None
+    """Start from the paper's CMIM settings, or from those of its released code, which needs a --teacher."""
+    cmim_weight: float = 0.1
+    """Weight of the contrastive loss. 0 trains the plain scheme."""
+    cmim_warmup: float = 0.5
+    """Share of the run over which that weight rises from 0."""
+    cmim_form: Form | None = None
+    """What is contrasted. None is teacher if there is a --teacher, and otherwise pooled."""
+    cmim_critic: CriticForm = "nce"
+    """The paper's noise-contrastive loss, or InfoNCE."""
+    cmim_tau: float = 0.1
+    """Temperature of the critic."""
+    cmim_taps: tuple[str, ...] = ()
+    """Patterns of the binary layers whose inputs are read, '*' for all. By default the last of each stage."""
+    cmim_beta: float = 2.0
+    """Each tap weighs this many times as much as the one before."""
+    cmim_negatives: int = 4096
+    """Bank rows drawn for each step."""
+    cmim_leave_out: LeaveOut = "class"
+    """What is no negative for an image: its whole class, or only itself."""
+    cmim_bank_size: int | None = 65536
+    """Most rows in a bank. None keeps one for every image; 0 takes the negatives from the batch."""
+    cmim_bank_momentum: float = 0.5
+    """Share of a bank row that survives its update."""
+    cmim_features: int = 128
+    """Width of the embeddings."""
+    cmim_train_heads: bool = True
+    """Train the linear maps to the embeddings. The released code leaves them random."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_range("cmim_weight", "cmim_bank_size", low=0)
+        self.require_range("cmim_warmup", "cmim_bank_momentum", low=0, high=1)
+        self.require_range("cmim_tau", "cmim_beta", low=0.001)
+        self.require_range("cmim_negatives", low=1)
+        self.require_range("cmim_features", low=2, high=MAX_KERNEL_FEATURES)
+
+
+def train_cmim(config: CmimConfig) -> Result:
+    form = config.cmim_form or ("teacher" if config.teacher else "pooled")
+    if form == "teacher" and config.cmim_weight and not config.teacher:
+        raise FastbinError("CMIM's teacher form needs a --teacher: a saved run or a pretrained timm model.")
+    task = Classification(config)
+    if config.cmim_weight == 0:
+        return task.train()
+    images, size = len(task.dataset.train), task.preprocessing.size
+    options = {name[5:]: value for name, value in asdict(config).items() if name.startswith("cmim_")}
+    options["form"] = form
+    options["bank_size"] = images if config.cmim_bank_size is None else min(config.cmim_bank_size, images)
+    objective = CMIM(task.model, torch.zeros(2, 3, size, size), **options, **task.supervised_options())
+    say(_described(objective))
+    return task.train(objective)
+
+
+def run_cmim_recipe(
+    defaults: CmimConfig,
+    paper_weight: float,
+    demo: Mapping[str, Any] = DIGITS_DEMO,
+    args: Sequence[str] | None = None,
+) -> None:
+    """`run_recipe`, with --preset read first so that the other flags override it."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--preset")
+    preset = PRESETS.get(parser.parse_known_args(args)[0].preset)
+    if preset is not None:
+        defaults = replace(defaults, **{"cmim_weight": paper_weight} | preset)
+    run_recipe(train_cmim, defaults, demo, args)
+
+
+def _described(objective: CMIM) -> str:
+    source = ", ".join(tap.name for tap in objective.taps) or "the final features"
+    negatives = "negatives from the batch"
+    if bank := objective.bank:
+        drawn, megabytes = min(objective.negatives, bank.size), bank.embeddings.nbytes / 1e6
+        negatives = f"{drawn:,} negatives from banks of {bank.size:,} rows ({megabytes:,.0f} MB)"
+    return f"CMIM, {objective.form} form, weight {objective.weight:g}, on {source}; {negatives}."

@@ -1,0 +1,100 @@
+"""What every recipe on whole images sets up: its processes, its data and its model."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import timm
+
+from fastbin.data import Augmentation, Batches, Split, eval_batches, open_dataset, train_batches
+from fastbin.schemes import Scheme, get_scheme
+from fastbin.training.config import TrainConfig
+from fastbin.training.processes import say
+from fastbin.training.recipe import start
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageConfig(TrainConfig):
+    """Train on whole images."""
+
+    width: float | None = None
+    """Multiplies the channels of fastbin's own nets, such as resnet20_cifar."""
+    crop: float | None = None
+    """Central share of an image that is evaluated. None suits the data and the model."""
+    limit: int | None = None
+    """Train on at most this many images, balanced over the classes."""
+    label_fraction: float = 1.0
+    """Train on this share of every class."""
+    val_limit: int | None = None
+    """Evaluate on at most this many images."""
+    held_out: float | None = None
+    """Evaluate on this share of the training images, leaving the validation split unseen."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_range("crop", "label_fraction", "held_out", low=0, high=1)
+        self.require_range("width", low=0.01)
+        self.require_range("limit", "val_limit", low=1)
+
+
+class ImageTask:
+    """Holds `process`, `dataset`, `model` and `preprocessing`, and makes this rank's loaders.
+
+    Args:
+        scheme: Takes the place of `config.scheme`.
+        need_labels: False also accepts images without classes.
+        model_options: More arguments for timm. By default the model has one output for each class.
+    """
+
+    def __init__(
+        self,
+        config: ImageConfig,
+        scheme: str | Scheme | None = None,
+        need_labels: bool = True,
+        **model_options: Any,
+    ) -> None:
+        self.config = config
+        self.process = start(config)
+        name = scheme or config.scheme
+        scheme = get_scheme(name) if name else None
+        data = open_dataset(
+            config.data,
+            limit=config.limit,
+            val_limit=config.val_limit,
+            held_out=config.held_out,
+            need_labels=need_labels,
+        )
+        if config.label_fraction != 1:
+            data = replace(data, train=data.train.fraction(config.label_fraction))
+        self.dataset = data
+        if config.width is not None:
+            model_options["width"] = config.width
+        self.model = timm.create_model(config.model, **{"num_classes": len(data.classes), **model_options})
+        self.preprocessing = data.preprocessing(config.image_size, self.model)
+        if config.crop is not None:
+            self.preprocessing = replace(self.preprocessing, crop=config.crop)
+        say(
+            f"{data.name}: {len(data.train):,} training and {len(data.val or ()):,} validation images, "
+            f"{len(data.classes)} classes, {self.preprocessing.size} px."
+        )
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the model file needs to classify an image."""
+        return {"classes": list(self.dataset.classes), "preprocessing": self.preprocessing.to_json()}
+
+    def train_batches(self, augmentation: Augmentation | None = None) -> Batches:
+        return train_batches(
+            self.dataset.train,
+            self.preprocessing,
+            augmentation or self.dataset.augmentation(self.preprocessing.size),
+            batch_size=self.config.batch_size,
+            seed=self.config.seed,
+            **self._placement(),
+        )
+
+    def eval_batches(self, split: Split) -> Batches:
+        batch_size = max(self.config.batch_size // self.config.accumulate, self.process.world_size)
+        return eval_batches(split, self.preprocessing, batch_size=batch_size, **self._placement())
+
+    def _placement(self) -> dict[str, Any]:
+        return vars(self.process) | {"workers": self.config.workers}
