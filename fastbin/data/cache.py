@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -34,15 +37,24 @@ def load_arrays(path: Path, stamp: str) -> dict[str, np.ndarray] | None:
         return None
 
 
-def save_arrays(path: Path, arrays: dict[str, np.ndarray], stamp: str) -> None:
-    """Atomic. A cache that cannot be written costs time on the next run, so it does not end this one."""
-    partial = path.with_suffix(f".{os.getpid()}.partial")
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` only once it is complete and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        try:
+        yield partial
+        with open(partial, "r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_arrays(path: Path, arrays: dict[str, np.ndarray], stamp: str) -> None:
+    """A cache that cannot be written costs time on the next run, so it does not end this one."""
+    try:
+        with replacing(path) as partial:
             save_file(arrays, partial, {"version": VERSION, "stamp": stamp})
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         announce(f"Cannot write the cache {path} ({error}). Set FASTBIN_CACHE to a folder with room.")

@@ -1,14 +1,20 @@
 """What `--data` means."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from fastbin.data.notices import announce
+from fastbin.data.resized import with_resized_cache
+from fastbin.data.sources.cifar import open_cifar_files
 from fastbin.data.sources.digits import open_digits
-from fastbin.data.sources.folders import open_folder
+from fastbin.data.sources.folders import entries, open_folder, tar_files
+from fastbin.data.sources.hugging_face import open_hugging_face
+from fastbin.data.sources.named import NAMED_SETS, open_named
+from fastbin.data.sources.shards import open_shards
 from fastbin.data.splits import Dataset
-from fastbin.errors import FastbinError
+from fastbin.errors import FastbinError, unknown_choice
 
 DEFAULT_HELD_OUT = 0.1
 
@@ -21,6 +27,7 @@ def open_dataset(
     held_out: float | None = None,
     split_seed: int = 0,
     need_labels: bool = True,
+    cache_size: int | None = None,
 ) -> Dataset:
     """List a data set's images without decoding them.
 
@@ -30,8 +37,9 @@ def open_dataset(
         held_out: Validate on this share of the training split, leaving the real validation split unseen.
         split_seed: Chooses those parts. It is not the run's seed, so that a later run with another seed
             is not scored on images that the model was trained on.
-        need_labels: False also accepts images without classes. Nothing is then held out unasked, and
-            `val` may be None.
+        need_labels: False also accepts images without classes. They have no `val` split.
+        cache_size: Train from a cache of the images, shrunk once to this short side. Validation always
+            reads the originals.
     """
     dataset = _open("digits" if source is None else os.fspath(source), not need_labels)
     train, val = dataset.train, dataset.val
@@ -39,17 +47,42 @@ def open_dataset(
         train, val = train.hold_out(held_out or DEFAULT_HELD_OUT, split_seed)
         reason = "" if held_out else f"{dataset.name} has no validation split. "
         announce(f"{reason}Validating on {len(val)} images held out of training (split seed {split_seed}).")
-    return replace(
-        dataset,
-        train=train.limit(limit, split_seed),
-        val=None if val is None else val.limit(val_limit, split_seed),
-    )
+    train = train.limit(limit, split_seed)
+    if cache_size is not None:
+        train = with_resized_cache(train, cache_size)
+    return replace(dataset, train=train, val=None if val is None else val.limit(val_limit, split_seed))
 
 
 def _open(source: str, allow_unlabelled: bool) -> Dataset:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return open_folder(path, allow_unlabelled)
-    if source.lower() == "digits":
+    path = Path(os.path.expanduser(source))
+    if source and os.path.exists(path):
+        return _open_path(path, allow_unlabelled)
+    prefix, _, rest = source.partition("/")
+    if prefix.lower() in ("hfds", "hfids") and rest:
+        return open_hugging_face(rest, allow_unlabelled)
+    if prefix.lower() == "wds" and rest:
+        return _open(rest, allow_unlabelled)
+    name, _, root = (rest if prefix.lower() == "torch" else source).partition(":")
+    name = re.sub("[-_]", "", name.lower())
+    if name == "digits":
         return open_digits()
-    raise FastbinError(f"There is no folder {source!r}.")
+    if name in NAMED_SETS:
+        return open_named(name, Path(root).expanduser() if root else None)
+    if "://" in source:
+        raise FastbinError(f"{source} is a URL. Download the data first, and pass its folder.")
+    parent = next(folder for folder in path.absolute().parents if os.path.isdir(folder))
+    missing = path.absolute().relative_to(parent).parts[0] if source else ""
+    choices = [entry.name for entry in entries(parent)] + ([] if rest else ["digits", *NAMED_SETS])
+    if not choices:
+        raise FastbinError(f"There is no {source}: {parent} is empty.")
+    raise FastbinError(f"There is no {source!r}. {unknown_choice('data set or folder', missing, choices)}")
+
+
+def _open_path(path: Path, allow_unlabelled: bool) -> Dataset:
+    if (cifar := open_cifar_files(path)) is not None:
+        return cifar
+    if not path.is_dir():
+        return open_shards(path, [], allow_unlabelled)
+    if archives := tar_files(path):
+        return open_shards(path, archives, allow_unlabelled)
+    return open_folder(path, allow_unlabelled)

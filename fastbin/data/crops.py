@@ -11,6 +11,19 @@ ATTEMPTS = 10
 DRAWS_PER_BOX = 2 * ATTEMPTS + 2
 
 
+def random_box(draws: list[float], height: int, width: int, area: tuple[float, float]) -> tuple[int, ...]:
+    """One row of `random_boxes` in plain Python, for workers: tensors would cost more than the arithmetic."""
+    down, across = draws[-2:]
+    for size_draw, aspect_draw in zip(draws[:ATTEMPTS], draws[ATTEMPTS:-2], strict=True):
+        pixels = (area[0] + (area[1] - area[0]) * size_draw) * (height * width)
+        aspect = ASPECT_LIMIT ** (2 * aspect_draw - 1)
+        tall, wide = max(round(math.sqrt(pixels / aspect)), 1), max(round(math.sqrt(pixels * aspect)), 1)
+        if tall <= height and wide <= width:
+            return int(down * (height - tall + 1)), int(across * (width - wide + 1)), tall, wide
+    tall, wide = min(height, round(width * ASPECT_LIMIT)), min(width, round(height * ASPECT_LIMIT))
+    return (height - tall) // 2, (width - wide) // 2, tall, wide
+
+
 def random_boxes(draws: Tensor, height: int, width: int, area: tuple[float, float]) -> Tensor:
     """Boxes (top, left, height, width) from uniform `draws` (N, DRAWS_PER_BOX).
 
@@ -30,10 +43,10 @@ def random_boxes(draws: Tensor, height: int, width: int, area: tuple[float, floa
     wide = torch.where(
         found, widths.gather(1, first[:, None])[:, 0], min(width, round(height * ASPECT_LIMIT))
     )
-    down, across = torch.where(found[:, None], draws[:, -2:], 0.4999).unbind(1)
-    return torch.stack(
-        [(down * (height - tall + 1)).floor(), (across * (width - wide + 1)).floor(), tall, wide], 1
-    )
+    sizes = torch.stack([tall, wide], 1)
+    room = torch.stack([height - tall, width - wide], 1)
+    corners = torch.where(found[:, None], draws[:, -2:] * (room + 1), room / 2).floor()
+    return torch.cat([corners, sizes], 1)
 
 
 def resized_crops(images: Tensor, boxes: Tensor, size: int, interpolation: str) -> Tensor:

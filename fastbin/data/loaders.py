@@ -35,7 +35,7 @@ def train_batches(
     if small is None:
         return StreamedTraining(split, order, stage, device, workers)
     skipped = SkippedImages(len(split))
-    skipped.add(small.unreadable)
+    skipped.add(small.unreadable, quietly=rank > 0)
     tensors = _tensors(split, small, device)
     if skipped:
         readable = torch.from_numpy(np.delete(np.arange(len(split)), list(small.unreadable))).to(device)
@@ -61,8 +61,8 @@ def eval_batches(
     small = _load_if_small(split, preprocessing)
     if small is None:
         return StreamedEvaluation(split, order, stage, device, workers)
-    for reason in small.unreadable.values():
-        raise unreadable_in_evaluation(reason)
+    if small.unreadable:
+        raise unreadable_in_evaluation(next(iter(small.unreadable.values())))
     return ResidentBatches(_tensors(split, small, device), order, stage, SkippedImages(len(split)))
 
 

@@ -28,7 +28,7 @@ class ShuffledOrder:
         if samples < batch_size:
             batch_size = samples - samples % world_size
             announce(f"The training set has only {samples} images, so a batch holds {batch_size}.")
-        self.samples, self.batch_size, self.seed = samples, batch_size, seed
+        self.samples, self.batch_size, self.seed, self.world_size = samples, batch_size, seed, world_size
         per_rank = batch_size // world_size
         self.share = slice(rank * per_rank, (rank + 1) * per_rank)
 

@@ -49,7 +49,7 @@ class Prefetcher:
         stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         for batch in self.loader:
             if isinstance(batch, FastbinError):
-                raise batch
+                raise FastbinError(str(batch))  # raising `batch` would tie the workers into a reference cycle
             yield {key: self._send(value, stream) for key, value in batch.items()}
 
     def _send(self, value: Any, stream: torch.cuda.Stream | None) -> Any:

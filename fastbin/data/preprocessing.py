@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from fastbin.data.images import ImageFile, read_image
+from fastbin.data.images import ImageFile, opened, to_pixels, upright_rgb
 from fastbin.errors import FastbinError, unknown_choice
 
 INTERPOLATIONS = ("bilinear", "bicubic")
@@ -77,9 +78,14 @@ class Preprocessing:
         images = self.resize(images, target * height // short, target * width // short)
         return _centre(images, self.size, self.size)
 
+    def decode(self, image: Image.Image) -> Tensor:
+        """An opened image as uint8 (3, size, size). Decoded in full, so that any library can reproduce it."""
+        return self.fit(to_pixels(upright_rgb(image))[None])[0]
+
     def read(self, file: ImageFile) -> Tensor:
         """An image file as the model's input: float32 (3, size, size)."""
-        return Normalize(self)(self.fit(read_image(file)[None]))[0]
+        with opened(file) as image:
+            return Normalize(self)(self.decode(image)[None])[0]
 
 
 def _centre(images: Tensor, height: int, width: int) -> Tensor:

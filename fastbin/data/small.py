@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from fastbin.data.cache import cache_path, load_arrays, save_arrays
-from fastbin.data.decoding import decode
-from fastbin.data.images import UnreadableImageError, upright_rgb
+from fastbin.data.images import UnreadableImageError, to_pixels, upright_rgb
 from fastbin.data.preprocessing import Preprocessing
-from fastbin.data.sources.base import ArrayImages, ImageSource
+from fastbin.data.sources.base import ArrayImages, ImageSource, fingerprint
 from fastbin.data.splits import Split
 
 WORTH_CACHING = 5000
@@ -37,13 +36,14 @@ def load_small(split: Split, size: tuple[int, int], fit: Preprocessing | None) -
     unreadable = {}
     for index in np.flatnonzero(~usual).tolist():
         try:
-            image = decode(split.source, int(split.rows[index]))
+            with split.source.open(int(split.rows[index])) as image:
+                odd = to_pixels(upright_rgb(image)) if fit is None else fit.decode(image)
         except UnreadableImageError as error:
             unreadable[index] = str(error)
             continue
         if fit is None:
             return None
-        pixels[index] = fit.fit(image)[0].permute(1, 2, 0)
+        pixels[index] = odd.permute(1, 2, 0)
     return SmallImages(pixels, unreadable)
 
 
@@ -58,7 +58,7 @@ def _stored_pixels(split: Split, size: tuple[int, int]) -> tuple[np.ndarray, np.
     is_small_part = 2 * len(rows) < len(source)
     if is_small_part and not path.exists():
         return _decode_rows(source, rows, size)
-    stamp = f"{source.fingerprint()} {size}"
+    stamp = f"{fingerprint(source.files())} {size}"
     arrays = load_arrays(path, stamp)
     if arrays is None:
         if is_small_part:

@@ -31,17 +31,18 @@ class ImageSource(ABC):
         """The files that hold the images."""
         return ()
 
-    def fingerprint(self) -> str:
-        """Changes when a file is added, removed, renamed or written to."""
-        digest = hashlib.sha256()
-        for path in self.files():
-            try:
-                status = os.stat(path)
-                state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            except OSError:  # a broken link; reading the image reports it
-                state = (0, 0, 0)
-            digest.update(b"%b\0%d %d %d\0" % (os.fsencode(path), *state))
-        return digest.hexdigest()
+
+def fingerprint(files: Iterable[str]) -> str:
+    """Changes when a file is added, removed, renamed or written to."""
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            status = os.stat(path)
+            state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        except OSError:  # a broken link; reading the image reports it
+            state = (0, 0, 0)
+        digest.update(b"%b\0%d %d %d\0" % (os.fsencode(path), *state))
+    return digest.hexdigest()
 
 
 class PackedNames:
@@ -51,7 +52,16 @@ class PackedNames:
         self.buffer = bytearray(b"\0")
         for name in names:
             self.buffer += os.fsencode(name) + b"\0"
-        self.ends = np.flatnonzero(np.frombuffer(self.buffer, np.uint8) == 0)
+        self.ends = np.flatnonzero(self.to_array() == 0)
+
+    def to_array(self) -> np.ndarray:
+        return np.frombuffer(self.buffer, np.uint8)
+
+    @classmethod
+    def from_array(cls, array: np.ndarray) -> "PackedNames":
+        names = cls(())
+        names.buffer, names.ends = bytearray(array.data), np.flatnonzero(array == 0)
+        return names
 
     def __len__(self) -> int:
         return len(self.ends) - 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.notices import announce
 from fastbin.data.sources.base import FileImages
-from fastbin.data.sources.labelling import NO_CLASS, Listing, choose_splits, labelled_dataset
+from fastbin.data.sources.labelling import NO_CLASS, SPLIT_NAMES, Listing, choose_splits, labelled_dataset
 from fastbin.data.splits import Dataset
 from fastbin.errors import FastbinError
 
@@ -34,8 +34,19 @@ def walk(folder: str | Path, prefix: str = "", parents: frozenset[str] = frozens
     for entry in entries(folder):
         if not entry.is_dir():
             yield prefix + entry.name
-        elif not any(Path(parent).is_relative_to(os.path.realpath(entry.path)) for parent in parents):
+        elif not (entry.is_symlink() and _leads_up(entry.path, parents)):
             yield from walk(entry.path, f"{prefix}{entry.name}/", parents)
+
+
+def _leads_up(link: str, parents: frozenset[str]) -> bool:
+    target = os.path.realpath(link)
+    return any(Path(parent).is_relative_to(target) for parent in parents)
+
+
+def _refuse_broken_link(path: Path) -> None:
+    """It may stand for a whole class or split, on a disk that is not mounted."""
+    if not os.path.exists(path):
+        raise FastbinError(f"{path} is a broken link. Restore or remove it.")
 
 
 def list_images(folder: Path) -> Listing:
@@ -48,8 +59,8 @@ def list_images(folder: Path) -> Listing:
                 yield name
             elif "/" in name:
                 others, example = others + 1, name
-            elif not (folder / name).exists():
-                raise FastbinError(f"{folder / name} is a broken link. Restore or remove it.")
+            else:
+                _refuse_broken_link(folder / name)
         if others:
             announce(
                 f"Left out {others} files in {folder} that are not named as images, such as {example!r}."
@@ -60,11 +71,43 @@ def list_images(folder: Path) -> Listing:
     return Listing.of(str(folder), source, classes)
 
 
+def tar_files(root: Path) -> list[str]:
+    """The tar files that hold the data: in `root` or its split folders, unless it has been unpacked there."""
+    train, val = choose_splits(str(root), (entry.name for entry in entries(root) if entry.is_dir()))
+    folders = [name for name in (train, val) if name] if train else [""]
+    archives = [
+        f"{folder}/{entry.name}".lstrip("/")
+        for folder in folders
+        for entry in entries(root / folder)
+        if entry.name.lower().endswith(".tar") and not entry.is_dir()
+    ]
+    if not archives or any(name.lower().endswith(IMAGE_SUFFIXES) for name in walk(root / folders[0])):
+        return []
+    if val and train and not any(name.startswith(f"{val}/") for name in archives):
+        raise FastbinError(f"{root / train} holds tar files and {root / val} none. Store both the same way.")
+    return archives
+
+
 def open_folder(root: Path, allow_unlabelled: bool) -> Dataset:
     """`root` holds split folders with class folders in them, or the class folders themselves."""
-    train, val = choose_splits(str(root), (entry.name for entry in entries(root) if entry.is_dir()))
-    if train is None:
-        return labelled_dataset(root.name, list_images(root), None, allow_unlabelled)
+    name = os.path.basename(os.path.abspath(root))
+    found = entries(root)
+    for entry in found:
+        if entry.name.lower() in SPLIT_NAMES:
+            _refuse_broken_link(root / entry.name)
+    folders = [entry.name for entry in found if entry.is_dir()]
+    train, val = choose_splits(str(root), folders)
+
+    def has_folders(split: str) -> bool:
+        return any(entry.is_dir() for entry in entries(root / split))
+
+    if train is None and val is not None and has_folders(val):
+        raise FastbinError(
+            f"{root} has a {val} folder but no train folder; it holds {', '.join(folders[:8])}."
+        )
+    # In bus/, car/, train/ the last is a class like the others.
+    if train is None or (val is None and len(folders) > 2 and not has_folders(train)):
+        return labelled_dataset(name, list_images(root), None, allow_unlabelled)
     return labelled_dataset(
-        root.name, list_images(root / train), list_images(root / val) if val else None, allow_unlabelled
+        name, list_images(root / train), list_images(root / val) if val else None, allow_unlabelled
     )

@@ -1,11 +1,11 @@
 """From the names of folders to splits and labels, the same for every kind of storage."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from timm.utils import natural_key
 
 from fastbin.data.notices import announce
 from fastbin.data.sources.base import ImageSource
@@ -14,6 +14,7 @@ from fastbin.errors import FastbinError, unknown_choice
 
 TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "validation", "valid", "test", "testing")
+SPLIT_NAMES = TRAIN_NAMES + VALIDATION_NAMES
 NO_CLASS = ""
 
 
@@ -25,11 +26,19 @@ class Listing:
     source: ImageSource
     classes: list[str]
     labels: np.ndarray
+    ordered: bool = False
+    """Whether the data set numbers its classes itself, in the order of `classes`."""
 
     @classmethod
-    def of(cls, where: str, source: ImageSource, class_names: Iterable[str]) -> "Listing":
+    def of(
+        cls, where: str, source: ImageSource, class_names: Iterable[str], numbered: bool = False
+    ) -> "Listing":
+        """With `numbered`, class "7" gets label 7 even if there is no "6", so that a pretrained head fits."""
         seen: dict[str, int] = {}
         labels = np.fromiter((seen.setdefault(name, len(seen)) for name in class_names), np.int64)
+        if numbered and seen and all(re.fullmatch("0|[1-9][0-9]{0,4}", name) for name in seen):
+            numbers = np.array([int(name) for name in seen])
+            return cls(where, source, [str(number) for number in range(numbers.max() + 1)], numbers[labels])
         # macOS decomposes accented letters; the same class may come from there and from elsewhere.
         return cls(where, source, [unicodedata.normalize("NFC", name) for name in seen], labels)
 
@@ -68,23 +77,35 @@ def choose_splits(where: str, names: Iterable[str]) -> tuple[str | None, str | N
 
 def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlabelled: bool) -> Dataset:
     """Number the training split's classes in natural order, and label both splits by that list."""
-    for listing in (train, val):
-        if listing is not None and not len(listing.source):
-            raise FastbinError(f"{listing.where} holds no images.")
-    if loose := train.loose_image():
+    if not len(train.source):
+        raise FastbinError(f"{train.where} holds no images.")
+    loose = train.loose_image()
+    if loose or len(set(train.classes)) < 2:
+        fault = f"{loose} has no class" if loose else f"{train.where} has one class, {train.classes[0]!r}"
         if not allow_unlabelled:
             raise FastbinError(
-                f"{loose} has no class. Put each image in a folder named after its class, "
-                "such as train/cat/1.jpg."
+                f"{fault}. Each class needs its own folder, such as train/cat/1.jpg or cat/1.jpg."
             )
-        announce(f"Using {train.where} without labels: {loose} has no class.")
+        announce(f"Using the images without labels: {fault}.")
         return Dataset(name, (), Split.of(train.source, np.full(len(train.source), UNLABELLED)), None)
+    if val is not None and not len(val.source):
+        raise FastbinError(f"{val.where} holds no images.")
     if val is not None and (loose := val.loose_image()):
+        if allow_unlabelled:
+            announce(f"Not using {val.where} for validation: {loose} has no class.")
+            return labelled_dataset(name, train, None, allow_unlabelled)
         raise FastbinError(
             f"{loose} is in no class folder. Move each image of {val.where} into a folder named after its "
             "class, as in the training split. ImageNet's val folder comes flat like this: "
             "LOC_val_solution.csv (Kaggle) or the devkit gives each file's class. "
             "If these images have no labels, rename their folder, and a part of the training set is held out."
         )
-    classes = tuple(sorted(set(train.classes), key=lambda name: (natural_key(name), name)))
+    in_order = sorted(set(train.classes), key=_natural_order)
+    classes = tuple(train.classes if train.ordered else in_order)
     return Dataset(name, classes, train.split(classes), None if val is None else val.split(classes))
+
+
+def _natural_order(name: str) -> tuple[list[int | str], str]:
+    """timm's order of classes: "2" before "10", letter case aside."""
+    parts = re.split("([0-9]+)", name.lower())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
