@@ -1,0 +1,23 @@
+"""Masks at one bit per element: a row of bytes per pixel, the first channel in the lowest bit."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def pack_mask(flags: Tensor) -> Tensor:
+    rows = flags.permute(0, 2, 3, 1).flatten(0, 2).view(torch.uint8)
+    if rows.shape[1] % 8:
+        rows = F.pad(rows, (0, -rows.shape[1] % 8))
+    # One multiplication gathers eight flag bytes into the top byte of their word.
+    words = rows.reshape(-1).view(torch.int64) * 0x0102040810204080
+    return (words >> 56).to(torch.uint8).view(rows.shape[0], rows.shape[1] // 8)
+
+
+def apply_mask(values: Tensor, bits: Tensor) -> Tensor:
+    """`values` where their bit is set and 0 elsewhere, in the layout of `values`."""
+    images, channels, height, width = values.shape
+    byte_values = torch.arange(256, device=bits.device)[:, None]
+    table = (byte_values >> torch.arange(8, device=bits.device) & 1).to(values.dtype)
+    flags = F.embedding(bits.int(), table).view(images, height, width, 8 * bits.shape[1])
+    return values * flags[..., :channels].permute(0, 3, 1, 2)

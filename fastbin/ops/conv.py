@@ -1,0 +1,175 @@
+"""Quantized convolution: exact integer accumulators forward, float products backward.
+
+A matmul is the 1x1 case over [rows, features, 1, 1].
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastbin.errors import FastbinError
+from fastbin.ops import rules
+from fastbin.ops.backend import dual_op, uses_kernels, widened
+from fastbin.ops.geometry import Geometry, in_layout, is_channels_last
+from fastbin.ops.quantize import Encoded, encode_backward, grid_gradient
+from fastbin.ops.rules import HIGH, KEEPS_INPUT, LEARNED_COLUMN, LOW, SCALE, ZERO
+from fastbin.ops.weights import QuantizedWeight
+
+LONGEST_FILTER = (2**31 - 1) // (255 * 128)
+"""With more weights than this in a filter, an int32 accumulator could overflow."""
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def _accumulate(x: Tensor, w: Tensor, geometry: Geometry, largest_x: float, largest_w: int) -> Tensor:
+    """Convolve integer-valued floats exactly, in slices of channels whose sums float32 can hold."""
+    largest_sum = largest_x * largest_w * w[0].numel()
+    if largest_sum > _EXACT_IN_FLOAT32 and rules.is_readable(w):
+        largest_sum = largest_x * max(w.abs().sum((1, 2, 3)).tolist())
+    if largest_sum <= _EXACT_IN_FLOAT32 or x.dtype == torch.float64:
+        return geometry.convolve(x, w).round_()  # Winograd and FFT algorithms come out slightly off
+    channels = int(_EXACT_IN_FLOAT32 // (largest_x * largest_w * w[0, 0].numel()))
+    if channels == 0:
+        return geometry.convolve(x.double(), w.double()).round_().float()
+    slices = zip(x.unflatten(1, (geometry.groups, -1)).split(channels, 2), w.split(channels, 1), strict=True)
+    parts = [geometry.convolve(part.flatten(1, 2), filters).round_().long() for part, filters in slices]
+    return sum(parts[1:], parts[0]).float()
+
+
+@dual_op("conv")
+def convolve_codes(
+    codes: Tensor, scale: Tensor, grid: Tensor | None, weight_codes: Tensor, weight_scale: Tensor,
+    weight_zero: Tensor | None, bias: Tensor | None, geometry: list[int], size: list[int], dtype: torch.dtype,
+    channels_last: bool, with_moments: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The convolution of two sets of codes, of height and width `size`, and parts of its batch statistics.
+
+    `grid` gives the input's zero point. Without it that is 0, and the codes are -1, 0 or 1. The parts are
+    for `batch_statistics`, whose reference does without them.
+    """
+    x, w = codes.to(scale.dtype), weight_codes.to(scale.dtype)
+    largest_x, largest_w, factor = 1.0, 128, scale * weight_scale
+    if grid is not None:
+        x -= grid[0, ZERO]
+        largest_x = (grid[0, HIGH] - grid[0, LOW])[None].tolist()[0] if rules.is_readable(grid) else 255
+    if weight_zero is not None:
+        w, largest_w, factor = 2 * (w - weight_zero), 510, factor / 2
+    with torch.autocast(codes.device.type, enabled=False):
+        out = _accumulate(x, w, Geometry(*geometry), largest_x, largest_w).mul_(factor[:, None, None])
+    if bias is not None:
+        out += bias[:, None, None]
+    return in_layout(out, dtype, channels_last), scale.new_empty(0)
+
+
+@dual_op("conv_backward")
+def input_gradient(
+    upstream: Tensor, weight: Tensor, kept: Tensor, grid: Tensor, rule: str, addend: Tensor | None,
+    geometry: list[int], shape: list[int], dtype: torch.dtype, channels_last: bool, learns: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`encode_backward` of the gradient of the quantized input, plus `addend`."""
+    gradient = Geometry(*geometry).input_gradient(upstream, weight, shape)
+    gradient, learned = encode_backward(False, gradient, kept, grid, rule, learns)
+    gradient = in_layout(gradient, dtype, channels_last)
+    return gradient if addend is None else gradient.add_(addend), learned
+
+
+@dual_op("conv_backward")
+def weight_gradient(
+    upstream: Tensor, source: Tensor, grid: Tensor, rule: str, geometry: list[int], shape: list[int]
+) -> Tensor:
+    """The gradient of the quantized weights. `source` is the input's codes, or the input to make them from."""
+    if source.is_floating_point():
+        source, _ = rules.quantize(source if rules.is_sign(rule) else widened(source), grid, rule, False)
+    if rules.is_sign(rule):
+        return (
+            Geometry(*geometry).weight_gradient(upstream, source.to(upstream.dtype), shape) * grid[0, SCALE]
+        )
+    values = source.to(grid.dtype).sub_(grid[0, ZERO]).mul_(grid[0, SCALE])
+    return Geometry(*geometry).weight_gradient(upstream, values.to(upstream.dtype), shape)
+
+
+class Convolved(NamedTuple):
+    output: Tensor
+    moments: Tensor | None
+    """Parts of the output's batch statistics."""
+    input: Tensor
+    """The input again. Use it for a shortcut, and backward adds that gradient without a pass of its own."""
+
+
+class _Options(NamedTuple):
+    geometry: Geometry
+    channels_last: bool
+    with_moments: bool
+    with_input: bool
+
+
+class _QuantizedConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, grid: Tensor, value: Tensor, bias: Tensor | None,
+        encoded: Encoded, weight: QuantizedWeight, options: _Options,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+        rule, geometry = encoded.encoding.rule, options.geometry
+        ctx.kernels, ctx.rule, ctx.geometry = uses_kernels(x), rule, list(geometry)
+        ctx.input = list(x.shape), x.dtype, is_channels_last(x)
+        out, moments = convolve_codes(
+            ctx.kernels, encoded.codes, encoded.scale, grid if rules.has_zero_point(rule) else None,
+            weight.codes, weight.scale, weight.zero, bias, ctx.geometry, geometry.output_size(x.shape, value.shape),
+            value.dtype, options.channels_last, options.with_moments,
+        )  # fmt: skip
+        source, kept = (x, x) if rule in KEEPS_INPUT else (encoded.codes, encoded.passes)
+        ctx.save_for_backward(source, kept, grid, value)
+        ctx.mark_non_differentiable(moments)
+        ctx.set_materialize_grads(False)
+        return out, moments, x.view_as(x) if options.with_input else None
+
+    @staticmethod
+    def backward(  # type: ignore[override]
+        ctx: Any, upstream: Tensor | None, _: Tensor | None, addend: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return addend, None, None, None, None, None, None
+        source, kept, grid, value = ctx.saved_tensors
+        for_input, for_grid, for_weight, for_bias = ctx.needs_input_grad[:4]
+        learns = for_grid and ctx.rule in LEARNED_COLUMN
+        of_input = of_grid = of_weight = of_bias = None
+        if for_input or learns:
+            of_input, learned = input_gradient(
+                ctx.kernels, upstream, value, kept, grid, ctx.rule, addend, ctx.geometry, *ctx.input, learns
+            )
+            of_grid = grid_gradient(learned, grid, ctx.rule) if learns else None
+        if for_weight:
+            of_weight = weight_gradient(
+                ctx.kernels, upstream, source, grid, ctx.rule, ctx.geometry, list(value.shape)
+            )
+        if for_bias:
+            of_bias = upstream.sum((0, 2, 3), dtype=grid.dtype)
+        return of_input, of_grid, of_weight, of_bias, None, None, None
+
+
+def quantized_conv2d(
+    x: Tensor,
+    encoded: Encoded,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    geometry: Geometry,
+    *,
+    channels_last: bool = False,
+    with_moments: bool = False,
+    with_input: bool = False,
+) -> Convolved:
+    """Convolve `encoded`, the codes of x, with the weight's codes. Gradients go to x and to `weight.value`.
+
+    Padding stands for the value 0. The output has the dtype of `weight.value`, and is channels-last if
+    x is or if that is asked for.
+    """
+    if weight.codes[0].numel() > LONGEST_FILTER:
+        raise FastbinError(
+            f"A filter of {weight.codes[0].numel()} weights is past the limit of {LONGEST_FILTER}."
+        )
+    with_input = with_input and x.requires_grad and torch.is_grad_enabled()
+    options = _Options(geometry, channels_last or is_channels_last(x), with_moments, with_input)
+    out, moments, same = _QuantizedConv.apply(
+        x, encoded.encoding.grid, weight.value, bias, encoded, weight, options
+    )
+    return Convolved(out, moments if with_moments else None, same if with_input else x)

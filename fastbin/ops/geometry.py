@@ -1,0 +1,81 @@
+"""Where a convolution's window goes, and PyTorch's own convolution over that geometry."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastbin.errors import FastbinError
+
+
+class Geometry(NamedTuple):
+    stride_y: int = 1
+    stride_x: int = 1
+    top: int = 0
+    left: int = 0
+    bottom: int = 0
+    right: int = 0
+    dilation_y: int = 1
+    dilation_x: int = 1
+    groups: int = 1
+
+    def output_size(self, shape: Sequence[int], weight_shape: Sequence[int]) -> list[int]:
+        """The output's height and width, after checking that the input fits the weights."""
+        if len(shape) != 4 or shape[1] != weight_shape[1] * self.groups:
+            raise FastbinError(
+                f"The layer takes {weight_shape[1] * self.groups} channels, not the input {tuple(shape)}."
+            )
+        height = shape[2] + self.top + self.bottom - self.dilation_y * (weight_shape[2] - 1) - 1
+        width = shape[3] + self.left + self.right - self.dilation_x * (weight_shape[3] - 1) - 1
+        if height < 0 or width < 0:
+            raise FastbinError(
+                f"The input {tuple(shape)} is smaller than the layer's window {tuple(weight_shape[2:])}."
+            )
+        return [height // self.stride_y + 1, width // self.stride_x + 1]
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.conv2d(self._evened(x), weight, bias, *self._options())
+
+    def input_gradient(self, upstream: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
+        top, left, bottom, right = self._uneven_padding()
+        padded = (shape[0], shape[1], shape[2] + top + bottom, shape[3] + left + right)
+        # Never read: it gives the gradient its shape and layout.
+        x = torch.empty(
+            padded, dtype=upstream.dtype, device=upstream.device, memory_format=torch.channels_last
+        )
+        return self._backward(upstream, x, weight, 0)[:, :, top : top + shape[2], left : left + shape[3]]
+
+    def weight_gradient(self, upstream: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:
+        weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+        return self._backward(upstream, self._evened(x), weight, 1)
+
+    def _backward(self, upstream: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
+        stride, padding, dilation, groups = self._options()
+        outputs = [index == wanted for index in range(3)]
+        return torch.ops.aten.convolution_backward(
+            upstream, x, weight, None, stride, padding, dilation, False, [0, 0], groups, outputs
+        )[wanted]
+
+    def _options(self) -> tuple[list[int], list[int], list[int], int]:
+        padding = [min(self.top, self.bottom), min(self.left, self.right)]
+        return [self.stride_y, self.stride_x], padding, [self.dilation_y, self.dilation_x], self.groups
+
+    def _uneven_padding(self) -> tuple[int, int, int, int]:
+        """What is left once PyTorch has padded both sides alike."""
+        vertical, horizontal = self._options()[1]
+        return self.top - vertical, self.left - horizontal, self.bottom - vertical, self.right - horizontal
+
+    def _evened(self, x: Tensor) -> Tensor:
+        top, left, bottom, right = self._uneven_padding()
+        return F.pad(x, (left, right, top, bottom)) if top + left + bottom + right else x
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.stride(1) == 1 and not tensor.is_contiguous()
+
+
+def in_layout(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return tensor.to(dtype).contiguous(memory_format=layout)

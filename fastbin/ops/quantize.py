@@ -1,0 +1,139 @@
+"""Sign and round-clip quantization with their straight-through backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastbin.errors import FastbinError, unknown_choice
+from fastbin.ops import rules
+from fastbin.ops.backend import dual_op, uses_kernels, widened
+from fastbin.ops.bits import apply_mask, pack_mask
+from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE, ZERO, column
+
+
+class Encoding(NamedTuple):
+    """How to quantize a tensor, and whether to measure its range on the way."""
+
+    grid: Tensor
+    rule: str
+    observe: bool = False
+
+    @property
+    def needs_mask(self) -> bool:
+        return torch.is_grad_enabled() and self.rule not in KEEPS_INPUT
+
+
+class Encoded(NamedTuple):
+    """The codes of an [N, C, H, W] tensor. They carry no gradient: the tensor itself still does."""
+
+    encoding: Encoding
+    codes: Tensor
+    """int8, channels-last."""
+    passes: Tensor
+    """Packed bits: where the gradient passes. Empty if backward does not need them."""
+    scale: Tensor
+    """The grid's scale, or NaN if the tensor held one."""
+    observed: Tensor
+    """Parts of the tensor's range, for `update_range`. Empty unless asked for."""
+
+
+def measure_range(x: Tensor) -> Tensor:
+    """The range of x, widened to hold 0, and its mean magnitude, in the form that `update_range` takes."""
+    x = x.detach()
+    if x.numel() == 0:
+        return widened(x.new_zeros(3, 0))
+    if x.dim() == 4 and x.stride(1) == 1:
+        x = x.permute(0, 2, 3, 1)  # in memory order the reductions copy nothing
+    low, high = widened(torch.stack(x.aminmax()))
+    return torch.stack([low.clamp(max=0), high.clamp(min=0), x.abs().mean(dtype=low.dtype)])[:, None]
+
+
+@dual_op("quantize")
+def encode(
+    x: Tensor, grid: Tensor, rule: str, mask: bool, observe: bool, values: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The fields of `Encoded`; with `values`, dequantized values in place of the codes."""
+    codes, passes = rules.quantize(x if rules.is_sign(rule) else widened(x), grid, rule, mask)
+    bits = x.new_empty(0) if passes is None else pack_mask(passes)
+    observed = measure_range(x) if observe else x.new_empty(0)
+    if values:
+        out = (codes - column(grid, ZERO)).mul_(column(grid, SCALE)).to(x.dtype)
+        return out.addcmul_(x.clamp(-1, 1), x.new_zeros(())), bits, x.new_empty(0), observed  # keeps NaN
+    scale = grid[0, :1].masked_fill(x.amax().isnan(), torch.nan) if x.numel() else grid[0, :1].clone()
+    return codes.to(torch.int8, memory_format=torch.channels_last), bits, scale, observed
+
+
+@dual_op("quantize")
+def encode_backward(
+    upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, learns: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient of the input, and per channel that of a learned scale or shift.
+
+    `kept` is the input or its mask bits, as the rule demands.
+    """
+    if not kept.is_floating_point():
+        return apply_mask(upstream, kept), grid.new_empty(0)
+    gradient, shares = rules.gradients_from_input(widened(upstream), widened(kept), grid, rule)
+    return gradient.to(upstream.dtype), shares.sum((0, 2, 3)) if learns else grid.new_empty(0)
+
+
+def grid_gradient(learned: Tensor, grid: Tensor, rule: str) -> Tensor:
+    """Put per-channel sums in the column of the grid that the rule learns."""
+    index = LEARNED_COLUMN[rule]
+    return F.pad(learned.view(grid.shape[0], -1).sum(1, keepdim=True), (index, grid.shape[1] - 1 - index))
+
+
+def as_images(x: Tensor) -> Tensor:
+    """Show features in the last dimension as [rows, features, 1, 1]."""
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1] if x.dim() else 1, 1, 1)
+
+
+def encode_tensor(x: Tensor, encoding: Encoding) -> Encoded:
+    grid, rule, observing = encoding
+    outputs = encode(uses_kernels(x), x.detach(), grid.detach(), rule, encoding.needs_mask, observing, False)
+    return Encoded(encoding, *outputs)
+
+
+class _FakeQuantize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, grid: Tensor, rule: str, mask: bool, observing: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.kernels, ctx.rule = uses_kernels(x), rule
+        values, passes, _, observed = encode(ctx.kernels, x, grid, rule, mask, observing, True)
+        ctx.save_for_backward(passes if mask else x, grid)
+        ctx.mark_non_differentiable(observed)
+        return values, observed
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        kept, grid = ctx.saved_tensors
+        learns = ctx.needs_input_grad[1] and ctx.rule in LEARNED_COLUMN
+        gradient, learned = encode_backward(ctx.kernels, upstream, kept, grid, ctx.rule, learns)
+        return gradient, grid_gradient(learned, grid, ctx.rule) if learns else None, None, None, None
+
+
+def fake_quantize_observing(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
+    """`fake_quantize`, and the parts of the range if the encoding asks for them."""
+    grid, rule, observing = encoding
+    if rule not in rules.RULES:
+        raise unknown_choice("rule", rule, rules.RULES)
+    images = x if x.dim() == 4 else as_images(x)
+    if grid.shape[0] not in (1, images.shape[1]):
+        raise FastbinError(
+            f"The grid has {grid.shape[0]} rows, but the tensor has {images.shape[1]} channels."
+        )
+    values, observed = _FakeQuantize.apply(
+        images, widened(grid).contiguous(), rule, encoding.needs_mask, observing
+    )
+    return values if x.dim() == 4 else values.view(x.shape), observed
+
+
+def fake_quantize(x: Tensor, grid: Tensor, rule: str) -> Tensor:
+    """Quantize and dequantize x, with the rule's straight-through gradient.
+
+    The rows of a per-channel grid follow dimension 1 of a 4-D tensor and the last dimension of any other.
+    """
+    return fake_quantize_observing(x, Encoding(grid, rule))[0]

@@ -1,0 +1,45 @@
+"""Running ranges, and the min-max grids made from them.
+
+A range is a row of four numbers: lowest value, highest value, mean magnitude and batches seen.
+"""
+
+import torch
+from torch import Tensor
+
+from fastbin.ops.backend import dual_op, widened
+from fastbin.ops.rules import SMALLEST_SCALE, make_grid
+
+
+@dual_op("ranges", mutates=("state",))
+def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:
+    """Move a range towards a batch's, or with momentum 0 widen it to hold the batch.
+
+    The first batch sets the range. A batch that is not finite changes nothing.
+    """
+    old, batches = widened(state[0, :3]), widened(state[0, 3])
+    new = torch.stack([observed[0].amin(), observed[1].amax(), observed[2].sum()]).to(old.dtype)
+    if momentum > 0:
+        merged = old.lerp(new, momentum)
+    else:
+        merged = torch.stack(
+            [old[0].minimum(new[0]), old[1].maximum(new[1]), old[2].lerp(new[2], 1 / (batches + 1))]
+        )
+    updated = torch.cat([torch.where(batches > 0, merged, new), batches[None] + 1])
+    state.copy_(torch.where(new[2].isfinite(), updated, state))
+
+
+@dual_op("ranges")
+def range_grid(state: Tensor, bits: Tensor) -> Tensor:
+    """The grid that spreads 2^bits levels over each range, 0 among them.
+
+    One bit gives the sign times the mean magnitude, or for a range with nothing below 0, where the sign
+    would say nothing, the levels 0 and twice the mean.
+    """
+    state = widened(state)
+    low, high, magnitude = state[:, 0].clamp(max=0), state[:, 1].clamp(min=0), state[:, 2]
+    half = 2.0 ** (bits.to(state.dtype) - 1)
+    takes_sign = (half == 1) & (low < 0)
+    one_bit_scale = torch.where(takes_sign, magnitude, 2 * magnitude)
+    scale = torch.where(half == 1, one_bit_scale, (high - low) / (2 * half - 1)).clamp(min=SMALLEST_SCALE)
+    zero = torch.where(takes_sign, 0, -half - (low / scale).round())
+    return make_grid(scale, zero, -half, torch.where(takes_sign, 1, half - 1))

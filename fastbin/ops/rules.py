@@ -1,0 +1,129 @@
+"""The quantization rules: how a value becomes a code, and which gradient passes back.
+
+Every rule yields int8 codes with value = scale * (code - zero). Its numbers live in a *grid*, a device
+tensor with one row per tensor or per channel, so they can change without a new kernel or graph.
+Unsigned codes are stored less 2^(bits-1). A rounding grid whose bounds are -1 and 1 takes the sign.
+
+| Rule | Gradient of x | Also learns |
+|---|---|---|
+| sign_identity | 1 | |
+| sign_clip | 1 where abs(x) <= 1 | |
+| sign_poly | max(0, 2 - 2 abs(x)) | |
+| sign_shifted | as sign_poly, of x + shift | shift |
+| sign_ede | k t (1 - tanh(t x)^2), with sharpness t and gain k | |
+| sign_rbnn | max(0, k t (sqrt(2) - t abs(x))) | |
+| round | 1 where the rounded code is within the bounds | |
+| round_closed | 1 where x is within the bounds | |
+| round_open | 1 where x is strictly within the bounds; the zero point is 0 | |
+| round_lsq | 1 where x is strictly within the bounds | scale, from every element |
+| round_pact | as round_closed | scale, from the clipped elements |
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+SCALE, ZERO, LOW, HIGH, SHARPNESS, GAIN, SHIFT = range(7)
+SMALLEST_SCALE = 1e-8
+LEARNED_COLUMN = {"sign_shifted": SHIFT, "round_lsq": SCALE, "round_pact": SCALE}
+KEEPS_INPUT = ("sign_poly", "sign_shifted", "sign_ede", "sign_rbnn", "round_lsq", "round_pact")
+"""Backward needs the input under these rules. Under the others one bit per element is enough."""
+RULES = (*KEEPS_INPUT, "sign_identity", "sign_clip", "round", "round_closed", "round_open")
+
+
+def is_sign(rule: str) -> bool:
+    return rule.startswith("sign")
+
+
+def has_zero_point(rule: str) -> bool:
+    return not is_sign(rule) and rule != "round_open"
+
+
+def make_grid(
+    scale: Tensor,
+    zero: Tensor | float = 0.0,
+    low: Tensor | float = -1.0,
+    high: Tensor | float = 1.0,
+    sharpness: Tensor | float = 1.0,
+    gain: Tensor | float = 1.0,
+    shift: Tensor | float = 0.0,
+) -> Tensor:
+    """A grid with a row for each element of `scale`. The defaults are those of a sign."""
+    scale = scale.reshape(-1)
+    columns = [
+        column.to(scale.dtype).expand_as(scale)
+        if isinstance(column, Tensor)
+        else torch.full_like(scale, column)
+        for column in (zero, low, high, sharpness, gain, shift)
+    ]
+    return torch.stack([scale, *columns], dim=1)
+
+
+def column(grid: Tensor, index: int) -> Tensor:
+    """One column of a grid, shaped to broadcast over [N, C, H, W]."""
+    return grid[:, index, None, None]
+
+
+def sign(x: Tensor) -> Tensor:
+    """+1 for x >= 0, so also for 0 and -0, and -1 otherwise."""
+    return x.sign().add_(0.5).sign_()
+
+
+def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Tensor, gain: Tensor, rule: str) -> Tensor:
+    """`upstream` times what stands in for the derivative of sign at x."""
+    if rule == "sign_identity":
+        return upstream
+    if rule == "sign_clip":
+        return upstream * (x.abs() <= 1)
+    if rule == "sign_ede":
+        return torch.ops.aten.tanh_backward(upstream, (x * sharpness).tanh_()).mul_(gain * sharpness)
+    if rule == "sign_rbnn":
+        return x.abs().mul_(-sharpness).add_(math.sqrt(2)).relu_().mul_(gain * sharpness).mul_(upstream)
+    return x.abs().mul_(-2).add_(2).relu_().mul_(upstream)
+
+
+def quantize(x: Tensor, grid: Tensor, rule: str, with_passes: bool) -> tuple[Tensor, Tensor | None]:
+    """The codes of x, as floats, and if asked for where the gradient passes."""
+    if is_sign(rule):
+        x = x + column(grid, SHIFT) if rule == "sign_shifted" else x
+        limit = 1 if rule == "sign_clip" else math.inf
+        return sign(x), x.abs() <= limit if with_passes else None
+    zero, low, high = (column(grid, index) for index in (ZERO, LOW, HIGH))
+    steps = x / column(grid, SCALE)
+    rounded = steps.round().add_(zero)
+    codes = rounded.clamp(low, high)
+    passes = None
+    if with_passes and rule == "round":
+        passes = codes == rounded
+    elif with_passes and rule in ("round_closed", "round_pact"):
+        passes = steps.clamp(low - zero, high - zero) == steps
+    elif with_passes:
+        passes = (steps > low - zero) & (steps < high - zero)
+    takes_sign = high - low == 2
+    if not is_readable(grid) or any(takes_sign.flatten().tolist()):
+        codes = torch.where(takes_sign, sign(x), codes)
+    return codes, passes
+
+
+def gradients_from_input(upstream: Tensor, x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
+    """The gradient of x, and each element's share of the gradient of a learned scale or shift."""
+    if is_sign(rule):
+        x = x + column(grid, SHIFT) if rule == "sign_shifted" else x
+        gradient = through_surrogate(upstream, x, column(grid, SHARPNESS), column(grid, GAIN), rule)
+        return gradient, gradient
+    codes, passes = quantize(x, grid, rule, with_passes=True)
+    assert passes is not None
+    zero, steps = column(grid, ZERO), x / column(grid, SCALE)
+    if rule == "round_lsq":
+        slope = codes.sub_(zero).sub_(steps.where(passes, 0))
+    else:
+        slope = codes.sub_(zero).mul_(
+            (steps >= column(grid, HIGH) - zero) | (steps < column(grid, LOW) - zero)
+        )
+    return upstream * passes, slope.mul_(upstream)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether looking at the values is free, so that a reference may skip work that they rule out."""
+    return not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is Tensor

@@ -1,0 +1,117 @@
+"""Implicit-GEMM convolution on int8 tensor cores. A matmul is the 1x1 case, with no index arithmetic left."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastbin.kernels import layout
+from fastbin.kernels.launch import ceil_div, launch
+from fastbin.kernels.layout import allocate, or_empty, view
+from fastbin.kernels.moments import write_moments
+from fastbin.kernels.window import (
+    filter_matrix,
+    matmul_tiles,
+    own_columns,
+    plan_window,
+    split_depth,
+    tapped_pixels,
+)
+
+PADDING_BYTES = tl.constexpr(128)
+
+
+@triton.jit
+def _zero_point_terms(filters, grid, corrections, padding, depth, BLOCK: tl.constexpr):
+    """Each filter's sum times the zero point, and a run of zero-point codes for the borders to read."""
+    zero = tl.load(grid + 1).to(tl.int32)
+    total = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, depth, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        total += tl.load(filters + tl.program_id(0).to(tl.int64) * depth + columns, columns < depth, 0)
+    tl.store(corrections + tl.program_id(0), zero * tl.sum(total))
+    if tl.program_id(0) == 0:
+        tl.store(padding + tl.arange(0, PADDING_BYTES), zero.to(tl.int8))
+
+
+@triton.jit(do_not_specialize=["row_count", "height", "width", "out_height", "out_width"])
+def _convolve(
+    codes, scale, padding, corrections, filters, filter_scales, filter_zero, bias, out, moments,
+    row_count, height, width, out_height, out_width,
+    WINDOW: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+):  # fmt: skip
+    DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * WINDOW.inputs
+    STEPS: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
+    row_tile, group, first_column = own_columns(
+        tl.program_id(0), WINDOW.groups, WINDOW.outputs, BLOCK_COLUMNS
+    )
+    rows = (row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    columns = (first_column + tl.arange(0, BLOCK_COLUMNS))[None, :]
+    row_valid, column_valid = rows < row_count, columns < WINDOW.outputs
+    outputs = group * WINDOW.outputs + columns
+    lanes = tl.arange(0, BLOCK_DEPTH)
+
+    accumulator = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int32)
+    code_sums = tl.zeros((BLOCK_ROWS, 1), tl.int32)
+    for step in range(STEPS):
+        start = step * BLOCK_DEPTH
+        taps, channels = split_depth(start, WINDOW.inputs, BLOCK_DEPTH)
+        pixels, valid = tapped_pixels(rows, taps[None, :], height, width, out_height, out_width, WINDOW)
+        sources = codes + pixels.to(tl.int64) * (WINDOW.groups * WINDOW.inputs)
+        sources += (group * WINDOW.inputs + channels)[None, :]
+        if padding is None:
+            patch = tl.load(sources, valid & row_valid, 0)
+        else:
+            # A masked load that fills with anything but 0 cannot be asynchronous. Redirecting it can.
+            patch = tl.load(tl.where(valid & row_valid, sources, padding + lanes[None, :]))
+        depths = (start + lanes)[:, None]
+        block = tl.load(filters + outputs.to(tl.int64) * DEPTH + depths, column_valid & (depths < DEPTH), 0)
+        accumulator = tl.dot(patch, block, accumulator, out_dtype=tl.int32)
+        if filter_zero is not None:
+            code_sums += tl.sum(patch.to(tl.int32), 1, keep_dims=True)
+
+    if padding is not None:
+        accumulator -= tl.load(corrections + outputs, column_valid, 0)
+        code_sums -= tl.load(padding).to(tl.int32) * (STEPS * BLOCK_DEPTH)
+    if filter_zero is None:
+        total = accumulator.to(tl.float32)
+    else:
+        doubled_zero = (2 * tl.load(filter_zero)).to(tl.int64)  # it may be a half-integer
+        total = 0.5 * (2 * accumulator.to(tl.int64) - doubled_zero * code_sums).to(tl.float32)
+    total *= tl.load(scale) * tl.load(filter_scales + outputs, column_valid, 0)
+    if bias is not None:
+        total += tl.load(bias + outputs, column_valid, 0).to(tl.float32)
+    stored = layout.write(out, rows, outputs, row_valid & column_valid, total)
+    if moments is not None:
+        write_moments(
+            moments, stored, row_tile, row_count, rows, outputs, column_valid, WINDOW.groups * WINDOW.outputs
+        )
+
+
+def convolve_codes(
+    codes: Tensor, scale: Tensor, grid: Tensor | None, weight_codes: Tensor, weight_scale: Tensor,
+    weight_zero: Tensor | None, bias: Tensor | None, geometry: list[int], size: list[int], dtype: torch.dtype,
+    channels_last: bool, with_moments: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    window, merged = plan_window(list(weight_codes.shape), geometry, may_merge=weight_zero is None)
+    filters = filter_matrix(weight_codes, window, merged)
+    outputs = weight_codes.shape[0]
+    out = allocate(codes, (codes.shape[0], outputs, *size), dtype, channels_last)
+    rows = codes.shape[0] * size[0] * size[1]
+    tiles = matmul_tiles(rows, window.outputs, window.groups, window.inputs, item_bytes=1)
+    row_tiles = ceil_div(rows, tiles["BLOCK_ROWS"])
+    moments = scale.new_empty((3, outputs, row_tiles)) if with_moments else None
+    padding = corrections = None
+    if grid is not None:
+        padding, corrections = (
+            codes.new_empty(PADDING_BYTES.value),
+            codes.new_empty(outputs, dtype=torch.int32),
+        )
+        launch(_zero_point_terms, (outputs,), filters, grid, corrections, padding, window.depth, BLOCK=1024)
+    launch(
+        _convolve, (row_tiles * window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"]),),
+        codes.contiguous(memory_format=torch.channels_last), scale, padding, corrections,
+        filters, weight_scale.contiguous(), weight_zero, bias, view(out), moments,
+        rows, *codes.shape[2:], *size, WINDOW=window, **tiles,
+    )  # fmt: skip
+    return out, or_empty(moments, scale)

@@ -1,0 +1,173 @@
+"""BatchNorm, shortcut, activation and the next layer's codes in one pass, and their backward in two."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastbin.kernels import layout
+from fastbin.kernels.launch import launch
+from fastbin.kernels.layout import allocate_bits, allocate_like, or_empty, per_channel, view
+from fastbin.kernels.quantize import CodeOutputs, allocate_codes, emit_codes, rule_options
+
+
+@triton.jit
+def standardized(x, statistics, channels, channel_count):
+    mean = per_channel(statistics, channels, channel_count)
+    return (x - mean) * per_channel(statistics + channel_count, channels, channel_count)
+
+
+@triton.jit
+def statistics_term(normal, sums, count, channels, channel_count):
+    """What backward takes off each gradient because the batch statistics depend on x."""
+    bias_sum = per_channel(sums, channels, channel_count)
+    return (bias_sum + normal * per_channel(sums + channel_count, channels, channel_count)) / count
+
+
+@triton.jit
+def _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count):
+    total = normal * per_channel(weight, channels, channel_count) + per_channel(bias, channels, channel_count)
+    if shortcut is not None:
+        skipped = layout.read(shortcut, rows, channels, inside)
+        if gate is not None:
+            skipped *= per_channel(gate, channels, channel_count)
+        total += skipped
+    return total
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _normalize(
+    statistics, x, weight, bias, shortcut, gate, slope, offset, low, high, out, active,
+    grid, codes, passes, scale, observed, row_count, channel_count,
+    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+):  # fmt: skip
+    _, first_channel, rows, channels, inside = layout.own_tile(
+        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
+    )
+    normal = standardized(layout.read(x, rows, channels, inside), statistics, channels, channel_count)
+    total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
+    if slope is not None:
+        is_active = total > 0
+        result = tl.where(is_active, total, total * per_channel(slope, channels, channel_count))
+        result += per_channel(offset, channels, channel_count)
+    else:
+        is_active = (total > low) & (total < high)
+        result = tl.where(total < low, low, tl.where(total > high, high, total))  # keeps NaN
+    if active is not None:
+        layout.write_bits(active, rows, rows < row_count, first_channel, channel_count, is_active)
+    stored = layout.write(out, rows, channels, inside, result)
+    if grid is not None:
+        emit_codes(
+            stored, grid, codes, passes, scale, observed,
+            rows, first_channel, channels, row_count, channel_count, RULE, IS_SIGN, PER_CHANNEL,
+        )  # fmt: skip
+
+
+@triton.jit
+def _through_activation(upstream, active, slope, rows, first_channel, channels, row_count, channel_count):
+    if active is not None:
+        is_active = layout.read_bits(
+            active, rows, rows < row_count, first_channel, channels, channel_count, True
+        )
+        if slope is not None:
+            upstream = tl.where(is_active, upstream, upstream * per_channel(slope, channels, channel_count))
+        else:
+            upstream = tl.where(is_active, upstream, 0.0)
+    return upstream
+
+
+@triton.jit
+def _write_sum(partials, plane, terms, row_tile, row_count, channels, channel_count):
+    row_tiles = tl.cdiv(row_count, terms.shape[0])
+    total = tl.sum(terms, 0, keep_dims=True)
+    layout.write_partial(
+        partials, plane, row_tile, row_tiles, channels, channel_count, channels < channel_count, total
+    )
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _parameter_sums(
+    statistics, upstream, x, weight, bias, shortcut, gate, slope, active, partials, row_count, channel_count,
+    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+):  # fmt: skip
+    row_tile, first_channel, rows, channels, inside = layout.own_tile(
+        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
+    )
+    outer = layout.read(upstream, rows, channels, inside)
+    inner = _through_activation(outer, active, slope, rows, first_channel, channels, row_count, channel_count)
+    normal = standardized(layout.read(x, rows, channels, inside), statistics, channels, channel_count)
+    _write_sum(partials, 0, inner, row_tile, row_count, channels, channel_count)
+    _write_sum(partials, 1, inner * normal, row_tile, row_count, channels, channel_count)
+    if slope is not None:
+        total = _before_activation(
+            normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count
+        )
+        _write_sum(partials, 2, outer * tl.minimum(total, 0.0), row_tile, row_count, channels, channel_count)
+        _write_sum(partials, 3, outer, row_tile, row_count, channels, channel_count)
+    if gate is not None:
+        gated = inner * layout.read(shortcut, rows, channels, inside)
+        _write_sum(partials, 2 if slope is None else 4, gated, row_tile, row_count, channels, channel_count)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _normalize_backward(
+    statistics, upstream, x, weight, gate, slope, active, sums, gradient, shortcut_gradient, row_count, channel_count,
+    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+):  # fmt: skip
+    _, first_channel, rows, channels, inside = layout.own_tile(
+        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
+    )
+    outer = layout.read(upstream, rows, channels, inside)
+    inner = _through_activation(outer, active, slope, rows, first_channel, channels, row_count, channel_count)
+    if shortcut_gradient is not None:
+        skipped = inner if gate is None else inner * per_channel(gate, channels, channel_count)
+        layout.write(shortcut_gradient, rows, channels, inside, skipped)
+    if sums is not None:
+        normal = standardized(layout.read(x, rows, channels, inside), statistics, channels, channel_count)
+        inner -= statistics_term(normal, sums, row_count, channels, channel_count)
+    factor = per_channel(weight, channels, channel_count) * per_channel(
+        statistics + channel_count, channels, channel_count
+    )
+    layout.write(gradient, rows, channels, inside, inner * factor)
+
+
+def normalize_forward(
+    x: Tensor, statistics: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None, gate: Tensor | None,
+    slope: Tensor | None, offset: Tensor | None, low: float, high: float, mark_active: bool,
+    grid: Tensor | None, rule: str, mask: bool, observe: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    _, programs, blocks = layout.elementwise_tiles(x)
+    out = allocate_like(x)
+    active = allocate_bits(x) if mark_active else None
+    codes = CodeOutputs(None, None, None, None)
+    if grid is not None:
+        codes = allocate_codes(x, grid, programs, mask, observe, values=False)
+    launch(
+        _normalize, (programs,), statistics, view(x), weight, bias, view(shortcut), gate, slope, offset, low, high,
+        view(out), active, grid, *codes.arguments(), *layout.matrix_shape(x), **rule_options(grid, rule), **blocks,
+    )  # fmt: skip
+    return out, or_empty(active, x), *codes.results(x)
+
+
+def normalize_backward(
+    upstream: Tensor, x: Tensor, statistics: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None,
+    gate: Tensor | None, slope: Tensor | None, active: Tensor | None, from_batch: bool, for_shortcut: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    shape = layout.matrix_shape(x)
+    row_tiles, programs, blocks = layout.elementwise_tiles(x, 2 * layout.TILE_ELEMENTS)
+    planes = 2 + 2 * (slope is not None) + (gate is not None)
+    partials = x.new_empty((planes, x.shape[1], row_tiles), dtype=torch.float32)
+    launch(
+        _parameter_sums, (programs,), statistics, view(upstream), view(x), weight, bias, view(shortcut), gate, slope,
+        active, partials, *shape, **blocks,
+    )  # fmt: skip
+    sums = partials.sum(2)
+    _, programs, blocks = layout.elementwise_tiles(x)
+    gradient = allocate_like(x)
+    shortcut_gradient = allocate_like(x) if for_shortcut else None
+    launch(
+        _normalize_backward, (programs,), statistics, view(upstream), view(x), weight, gate, slope, active,
+        sums if from_batch else None, view(gradient), view(shortcut_gradient), *shape, **blocks,
+    )  # fmt: skip
+    return gradient, or_empty(shortcut_gradient, x), sums

@@ -1,0 +1,157 @@
+"""Sign and round-clip quantization and their straight-through backward.
+
+The two tile functions are also the epilogues of the normalisation and input-gradient kernels.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastbin.kernels import layout, rules
+from fastbin.kernels.launch import launch
+from fastbin.kernels.layout import allocate, allocate_bits, allocate_like, or_empty, view
+
+
+class CodeOutputs(NamedTuple):
+    """What `emit_codes` fills; an output that is not wanted is None."""
+
+    codes: Tensor | None
+    passes: Tensor | None
+    scale: Tensor | None
+    observed: Tensor | None
+
+    def arguments(self) -> tuple[Any, ...]:
+        return view(self.codes), self.passes, self.scale, self.observed
+
+    def results(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        codes, passes, scale, observed = (or_empty(output, like) for output in self)
+        return codes, passes, scale, observed
+
+
+def allocate_codes(
+    x: Tensor, grid: Tensor, programs: int, mask: bool, observe: bool, values: bool
+) -> CodeOutputs:
+    return CodeOutputs(
+        allocate_like(x) if values else allocate(x, x.shape, torch.int8, channels_last=True),
+        allocate_bits(x) if mask else None,
+        None if values else grid[0, :1].clone(),
+        x.new_empty((3, programs), dtype=torch.float32) if observe else None,
+    )
+
+
+def rule_options(grid: Tensor | None, rule: str) -> dict[str, Any]:
+    per_channel = grid is not None and bool(grid.shape[0] > 1)
+    return {"RULE": rule, "IS_SIGN": rule.startswith("sign"), "PER_CHANNEL": per_channel}
+
+
+@triton.jit
+def emit_codes(
+    x, grid, codes, passes, scale, observed, rows, first_channel, channels, row_count, channel_count,
+    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
+):  # fmt: skip
+    inside = (rows < row_count) & (channels < channel_count)
+    x = tl.where(inside, x, 0.0)  # ranges always hold 0, so the filling changes no observation
+    settings = rules.read_grid(grid, channels, channels < channel_count, PER_CHANNEL)
+    levels, passing, _ = rules.quantize(x, settings, RULE, IS_SIGN)
+    if scale is None:
+        layout.write(codes, rows, channels, inside, tl.where(x != x, x, settings[0] * (levels - settings[1])))
+    else:
+        layout.write(codes, rows, channels, inside, levels)
+        # No code stands for NaN, so the scale carries it on.
+        tl.store(scale, float("nan"), tl.max((x != x).to(tl.int32)) > 0)
+    if passes is not None:
+        layout.write_bits(passes, rows, rows < row_count, first_channel, channel_count, passing)
+    if observed is not None:
+        own = observed + tl.program_id(0)
+        tl.store(own, tl.minimum(tl.min(x), 0.0))
+        tl.store(own + tl.num_programs(0), tl.maximum(tl.max(x), 0.0))
+        tl.store(own + 2 * tl.num_programs(0), tl.sum(tl.abs(x)) / row_count / channel_count)
+
+
+@triton.jit
+def straight_through(
+    upstream, kept_input, passes, grid, learned, row_tile, row_tiles,
+    rows, row_valid, first_channel, channels, channel_valid, channel_count,
+    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr, BYTE_ALIGNED: tl.constexpr,
+):  # fmt: skip
+    inside = row_valid & channel_valid
+    if kept_input is None:
+        passing = layout.read_bits(
+            passes, rows, row_valid, first_channel, channels, channel_count, BYTE_ALIGNED
+        )
+        gradient = tl.where(passing, upstream, 0.0)
+    else:
+        settings = rules.read_grid(grid, channels, channel_valid, PER_CHANNEL)
+        x = layout.read(kept_input, rows, channels, inside)
+        gradient, shares = rules.gradients_from_input(upstream, x, settings, RULE, IS_SIGN)
+        if learned is not None:
+            total = tl.sum(tl.where(inside, shares, 0.0), 0, keep_dims=True)
+            layout.write_partial(
+                learned, 0, row_tile, row_tiles, channels, channel_count, channel_valid, total
+            )
+    return gradient
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _encode(
+    grid, x, codes, passes, scale, observed, row_count, channel_count,
+    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+):  # fmt: skip
+    _, first_channel, rows, channels, inside = layout.own_tile(
+        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
+    )
+    emit_codes(
+        layout.read(x, rows, channels, inside), grid, codes, passes, scale, observed,
+        rows, first_channel, channels, row_count, channel_count, RULE, IS_SIGN, PER_CHANNEL,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _encode_backward(
+    grid, upstream, kept_input, passes, gradient, learned, row_count, channel_count,
+    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+):  # fmt: skip
+    row_tile, first_channel, rows, channels, inside = layout.own_tile(
+        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
+    )
+    result = straight_through(
+        layout.read(upstream, rows, channels, inside), kept_input, passes, grid, learned,
+        row_tile, tl.cdiv(row_count, BLOCK_ROWS), rows, rows < row_count,
+        first_channel, channels, channels < channel_count, channel_count, RULE, IS_SIGN, PER_CHANNEL, True,
+    )  # fmt: skip
+    layout.write(gradient, rows, channels, inside, result)
+
+
+def encode(
+    x: Tensor, grid: Tensor, rule: str, mask: bool, observe: bool, values: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    _, programs, blocks = layout.elementwise_tiles(x)
+    outputs = allocate_codes(x, grid, programs, mask, observe, values)
+    launch(
+        _encode, (programs,), grid, view(x), *outputs.arguments(), *layout.matrix_shape(x),
+        **rule_options(grid, rule), **blocks,
+    )  # fmt: skip
+    return outputs.results(x)
+
+
+def encode_backward(
+    upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, learns: bool
+) -> tuple[Tensor, Tensor]:
+    row_tiles, programs, blocks = layout.elementwise_tiles(upstream)
+    gradient = allocate_like(upstream)
+    learned = grid.new_empty((upstream.shape[1], row_tiles)) if learns else None
+    launch(
+        _encode_backward, (programs,), grid, view(upstream), *kept_arguments(kept), view(gradient), learned,
+        *layout.matrix_shape(upstream), **rule_options(grid, rule), **blocks,
+    )  # fmt: skip
+    return gradient, grid.new_empty(0) if learned is None else learned.sum(1)
+
+
+def kept_arguments(kept: Tensor) -> tuple[Any, Tensor | None]:
+    """Backward keeps either the input or its mask bits."""
+    return (view(kept), None) if kept.is_floating_point() else (None, kept)
