@@ -1,0 +1,82 @@
+"""Quantizing many layers' weights at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastbin.layers.base import QuantLayer, quantized_layers
+from fastbin.ops.backend import uses_kernels
+from fastbin.ops.weights import QuantizedWeight, quantize_weight
+from fastbin.quantizers import FilterQuantizer
+from fastbin.quantizers.base import filter_rows, shaped_like
+
+
+class _WeightGroup:
+    """Layers whose filters stack into one matrix. They are quantized when the first of them is needed."""
+
+    def __init__(self) -> None:
+        self.layers: list[QuantLayer] = []
+        self.results: dict[tuple[torch.dtype, bool], list[QuantizedWeight]] = {}
+
+    def clear(self) -> None:
+        self.results = {}
+
+    def weight_of(self, layer: QuantLayer, dtype: torch.dtype) -> QuantizedWeight:
+        key = dtype, torch.is_grad_enabled()
+        if key not in self.results:
+            self.results[key] = self._quantize(dtype)
+        return next(
+            weight for member, weight in zip(self.layers, self.results[key], strict=True) if member is layer
+        )
+
+    def _quantize(self, dtype: torch.dtype) -> list[QuantizedWeight]:
+        quantizers: list[Any] = [layer.weight_quantizer for layer in self.layers]
+        latents = [layer.latent_weight() for layer in self.layers]
+        if len(latents) == 1:
+            return [quantizers[0](latents[0], dtype)]
+        sizes = [latent.shape[0] for latent in latents]
+        settings = [
+            quantizer.settings().expand(size, -1) for quantizer, size in zip(quantizers, sizes, strict=True)
+        ]
+        filters = torch.cat([filter_rows(latent) for latent in latents])
+        stacked = quantize_weight(filters, torch.cat(settings), quantizers[0].how, dtype)
+        parts = zip(
+            stacked.value.split(sizes), stacked.codes.split(sizes), stacked.scale.split(sizes), strict=True
+        )
+        return [
+            shaped_like(QuantizedWeight(*part), latent) for part, latent in zip(parts, latents, strict=True)
+        ]
+
+
+def _group_key(name: str, layer: QuantLayer) -> object:
+    quantizer, weight = layer.weight_quantizer, layer.weight
+    # Stacking saves launches, and on a CPU there are none to save.
+    if isinstance(quantizer, FilterQuantizer) and quantizer.batchable and uses_kernels(weight):
+        return *quantizer.how, weight.shape[1:].numel(), weight.dtype, weight.device, weight.requires_grad
+    return name
+
+
+@contextmanager
+def batched_weights(model: nn.Module) -> Iterator[None]:
+    """Quantize each weight once for all forward passes inside, with one launch for each filter length.
+
+    The weights must not change inside, and the passes must share one backward. Gradient checkpointing
+    repeats a pass after this has ended, so do not combine the two.
+    """
+    layers = {
+        name: layer for name, layer in quantized_layers(model).items() if layer.weight_quantizer is not None
+    }
+    previous = [layer.weight_source for layer in layers.values()]
+    groups: dict[object, _WeightGroup] = {}
+    for name, layer in layers.items():
+        group = groups.setdefault(_group_key(name, layer), _WeightGroup())
+        group.layers.append(layer)
+        layer.weight_source = group
+    try:
+        yield
+    finally:
+        for layer, source in zip(layers.values(), previous, strict=True):
+            layer.weight_source = source

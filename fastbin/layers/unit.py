@@ -1,0 +1,197 @@
+"""The fused unit: convolution, BatchNorm, shortcut, activation and the next layer's codes.
+
+It works on ordinary modules and gives their results. Wherever one of them has a hook, or is of a kind
+that the kernels do not know, that module is simply called.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastbin.layers.activation import RPReLU
+from fastbin.layers.modules import QuantConv2d, conv_geometry
+from fastbin.ops.backend import compute_dtype, uses_kernels, widened
+from fastbin.ops.conv import Convolved
+from fastbin.ops.norm import Activation, Stem, batch_statistics, normalize
+from fastbin.ops.quantize import Encoded
+from fastbin.quantizers import InputQuantizer
+
+_fusing = True
+
+
+class Flow(NamedTuple):
+    """A tensor, and its codes if they were made for the layer that comes next."""
+
+    value: Tensor
+    encoded: Encoded | None = None
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Call every module on its own, as a tracer or a test needs."""
+    global _fusing
+    previous, _fusing = _fusing, False
+    try:
+        yield
+    finally:
+        _fusing = previous
+
+
+def may_bypass(module: nn.Module) -> bool:
+    """Whether nobody would notice that the module is not called."""
+    hooked = (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+    return _fusing and not hooked
+
+
+def _is_fusable_conv(conv: nn.Module | None) -> bool:
+    return isinstance(conv, QuantConv2d) and conv.padding_mode == "zeros" and may_bypass(conv)
+
+
+def _is_fusable_norm(norm: nn.Module) -> bool:
+    if type(norm) is not nn.BatchNorm2d:
+        return False
+    return norm.affine and norm.running_mean is not None and norm.momentum is not None and may_bypass(norm)
+
+
+def _fusable_activation(module: nn.Module | None) -> Activation | None:
+    if module is None or (type(module) is nn.Identity and may_bypass(module)):
+        return Activation()
+    if not may_bypass(module):
+        return None
+    if type(module) is nn.ReLU:
+        return Activation(0.0, math.inf)
+    if type(module) is nn.Hardtanh or type(module) is nn.ReLU6:
+        return Activation(float(module.min_val), float(module.max_val))
+    return Activation(slope=module.slope, offset=module.offset) if type(module) is RPReLU else None
+
+
+def _quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
+    if not (isinstance(consumer, QuantConv2d) and _is_fusable_conv(consumer)):
+        return None
+    quantizer = consumer.input_quantizer
+    if (
+        quantizer is None
+        or quantizer.needs_input
+        or not (consumer.quantizes_input and consumer.quantizes_weight)
+    ):
+        return None
+    return quantizer
+
+
+def convolve(flow: Flow, conv: nn.Module, norm: nn.Module, for_shortcut: bool = False) -> Convolved:
+    """The first half of a unit. With `for_shortcut`, take the shortcut from the result's `input`."""
+    if isinstance(conv, QuantConv2d) and _is_fusable_conv(conv):
+        return conv.convolve(flow.value, flow.encoded, norm.training and _is_fusable_norm(norm), for_shortcut)
+    return Convolved(conv(flow.value), None, flow.value)
+
+
+def finish(
+    convolved: Convolved,
+    norm: nn.Module,
+    activation: nn.Module | None = None,
+    *,
+    between: Sequence[nn.Module] = (),
+    shortcut: Tensor | None = None,
+    gate: Tensor | None = None,
+    consumer: nn.Module | None = None,
+    stem: Stem | None = None,
+) -> Flow:
+    """The second half: activation(between(norm(x)) + gate * shortcut), with codes for the layer `consumer`."""
+    x = convolved.output
+    if between or not _is_fusable_norm(norm) or x.numel() <= x.shape[1]:
+        x = finish(convolved, norm).value if between else norm(x)
+        for module in between:
+            x = module(x)
+        if shortcut is not None:
+            x = (x + (shortcut if gate is None else shortcut * gate[:, None, None])).to(x.dtype)
+        return Flow(x if activation is None else activation(x))
+
+    assert isinstance(norm, nn.BatchNorm2d)
+    fused = _fusable_activation(activation)
+    quantizer = None if fused is None else _quantizer_to_feed(consumer)
+    sample = x if stem is None else x[:, :, ::2, ::2]
+    out, encoded = normalize(
+        x,
+        _statistics(convolved, norm),
+        norm.weight,
+        norm.bias + activation.shift if fused is not None and isinstance(activation, RPReLU) else norm.bias,
+        from_batch=norm.training,
+        activation=Activation() if fused is None else fused,
+        shortcut=shortcut,
+        gate=gate,
+        encoding=None if quantizer is None else quantizer.encoding(sample),
+        stem=stem,
+    )
+    if quantizer is not None and encoded is not None and encoded.encoding.observe:
+        quantizer.record(encoded.observed)
+    return Flow(activation(out) if fused is None and activation is not None else out, encoded)
+
+
+def _statistics(convolved: Convolved, norm: nn.BatchNorm2d) -> Tensor:
+    assert norm.running_mean is not None and norm.running_var is not None and norm.momentum is not None  # noqa: PT018
+    if not norm.training:
+        return torch.stack([widened(norm.running_mean), (widened(norm.running_var) + norm.eps).rsqrt()])
+    x = convolved.output.detach()
+    running = (norm.running_mean, norm.running_var, norm.num_batches_tracked)
+    mean, variance, batches = running if norm.track_running_stats else (None, None, None)
+    return batch_statistics(
+        uses_kernels(x), x, convolved.moments, mean, variance, batches, norm.momentum, norm.eps
+    )
+
+
+def run_stem(
+    x: Tensor,
+    conv: nn.Module,
+    norm: nn.Module,
+    activation: nn.Module,
+    pool: nn.Module,
+    consumer: nn.Module | None,
+) -> Flow:
+    """pool(activation(norm(conv(x)))), with codes for the layer `consumer`."""
+    if type(pool) is nn.Identity and may_bypass(pool):
+        return finish(convolve(Flow(x), conv, norm), norm, activation, consumer=consumer)
+    fused = _fusable_activation(activation)
+    clamps = fused is not None and fused.slope is None
+    if not (
+        clamps
+        and _is_fusable_norm(norm)
+        and _is_stem_pool(pool)
+        and _has_float_input(conv)
+        and x[:, 0].numel() > 4
+    ):
+        return Flow(pool(finish(convolve(Flow(x), conv, norm), norm, activation).value))
+    assert isinstance(conv, nn.Conv2d)
+    dtype = compute_dtype(conv.weight)
+    weight = conv.effective_weight(dtype) if isinstance(conv, QuantConv2d) else conv.weight
+    images, weight, geometry = x.to(compute_dtype(x)), weight.to(dtype), conv_geometry(conv, x)
+    stem = Stem(images.detach(), weight.detach(), geometry)
+    return finish(
+        Convolved(geometry.convolve(images, weight), None, x), norm, activation, consumer=consumer, stem=stem
+    )
+
+
+def _is_stem_pool(pool: nn.Module) -> bool:
+    if type(pool) is not nn.MaxPool2d:
+        return False
+    return (pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode) == (
+        3,
+        2,
+        1,
+        1,
+        False,
+    ) and may_bypass(pool)
+
+
+def _has_float_input(conv: nn.Module) -> bool:
+    if type(conv) is QuantConv2d:
+        return conv.input_quantizer is None and conv.bias is None and not conv.taps and _is_fusable_conv(conv)
+    return type(conv) is nn.Conv2d and conv.bias is None and conv.padding_mode == "zeros" and may_bypass(conv)
