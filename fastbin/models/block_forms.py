@@ -1,0 +1,145 @@
+"""Rebuilding a model's blocks in the form that a scheme asks for."""
+
+from typing import Any
+
+import torch
+from timm.models import resnet as timm_resnet
+from torch import nn
+from torchvision.models import resnet as torchvision_resnet
+
+from fastbin.layers import RPReLU
+from fastbin.models import blocks
+from fastbin.models.blocks import BLOCK_INPUT, OWN_INPUT
+from fastbin.quantizers import input_quantizer
+from fastbin.schemes import BlockForm, Scheme
+
+_FUSED_BLOCK: dict[type, type[blocks.ResidualBlock]] = {
+    timm_resnet.BasicBlock: blocks.BasicBlock,
+    timm_resnet.Bottleneck: blocks.Bottleneck,
+    torchvision_resnet.BasicBlock: blocks.BasicBlock,
+    torchvision_resnet.Bottleneck: blocks.Bottleneck,
+}
+
+
+class Formable(nn.Module):
+    """A block of the papers' own nets. It is built for binary layers, and takes a scheme's form itself."""
+
+    def take_form(self, form: BlockForm) -> None:
+        raise NotImplementedError
+
+
+def _is_stage(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Sequential
+        and len(module) > 0
+        and all(type(block) in _FUSED_BLOCK for block in module)
+    )
+
+
+def formed_layers(model: nn.Module, form: BlockForm) -> set[nn.Module]:
+    """The layers whose inputs this form will make fit for a sign."""
+    if form.activation == "keep":
+        return set()
+    formed = [
+        module for module in model.modules() if type(module) in _FUSED_BLOCK or isinstance(module, Formable)
+    ]
+    return {layer for block in formed for layer in block.children()}
+
+
+def stem_layers(model: nn.Module) -> set[nn.Module]:
+    """Every layer of a ResNet's stem, which may be several convolutions deep."""
+    trunks = [module for module in model.modules() if _is_trunk(module)]
+    return {layer for trunk in trunks for layer in trunk.get_submodule("conv1").modules()}
+
+
+def _is_trunk(module: nn.Module) -> bool:
+    children = dict(module.named_children())
+    return {"conv1", "bn1", "layer1"} <= children.keys() and _is_stage(children["layer1"])
+
+
+def formed_activation(form: BlockForm, current: nn.Module, like: nn.Conv2d) -> nn.Module:
+    """The activation that follows the layer `like` in this form."""
+    if form.activation == "rprelu":
+        return RPReLU(like.out_channels).to(like.weight).train(like.training)
+    return {"keep": current, "none": nn.Identity(), "hardtanh": nn.Hardtanh()}[form.activation]
+
+
+def unit_gate(like: nn.Conv2d) -> nn.Parameter:
+    """A gate of 1, with which a gated shortcut starts as a plain one."""
+    return nn.Parameter(torch.ones(like.out_channels).to(like.weight))
+
+
+def _keeps_shape(conv: nn.Conv2d) -> bool:
+    return conv.in_channels == conv.out_channels and conv.stride == (1, 1)
+
+
+def _skips(block: Any, convs: list[nn.Conv2d], shortcut: str) -> tuple[str | None, ...]:
+    if shortcut in ("none", "block"):
+        return *(None for _ in convs[1:]), BLOCK_INPUT if shortcut == "block" else None
+    if len(convs) == 2 and _keeps_shape(convs[1]):
+        return BLOCK_INPUT, OWN_INPUT
+    resized = None if block.aa is None or type(block.aa) is nn.Identity else convs[-2]
+    return *(
+        OWN_INPUT if _keeps_shape(conv) and conv is not resized else None for conv in convs[:-1]
+    ), BLOCK_INPUT
+
+
+def _rebuild_block(block: Any, scheme: Scheme) -> None:
+    form, fused = scheme.block, _FUSED_BLOCK[type(block)]
+    numbers = range(1, fused.depth + 1)
+    if not isinstance(block, timm_resnet.BasicBlock | timm_resnet.Bottleneck):
+        for number in numbers:
+            block.add_module(
+                f"act{number}", nn.ReLU(inplace=True) if type(block.relu) is nn.ReLU else block.relu
+            )
+        del block.relu
+        block.drop_block = block.aa = block.se = block.drop_path = None
+    block.__class__ = fused
+    convs = [getattr(block, f"conv{number}") for number in numbers]
+    block.skips = _skips(block, convs, form.shortcut)
+    block.quantizes_shortcut = scheme.placement == "outputs"
+    block.shortcut_pool = block.output_quantizer = None
+    for number, conv, skip in zip(numbers, convs, block.skips, strict=True):
+        setattr(block, f"act{number}", formed_activation(form, getattr(block, f"act{number}"), conv))
+        if skip is not None and form.shortcut == "gated":
+            setattr(block, f"gate{number}", unit_gate(conv))
+    if form.shortcut == "none":
+        block.downsample = None
+    projection = block.downsample[0] if isinstance(block.downsample, nn.Sequential) else None
+    if form.pooled_downsample and isinstance(projection, nn.Conv2d) and projection.stride != (1, 1):
+        block.shortcut_pool = nn.AvgPool2d(projection.stride, ceil_mode=True, count_include_pad=False)  # type: ignore[arg-type]
+        projection.stride = (1, 1)
+
+
+def _rebuild_trunk(trunk: Any, form: BlockForm) -> None:
+    if form.activation != "keep":
+        name = "act1" if hasattr(trunk, "act1") else "relu"
+        setattr(trunk, name, nn.Hardtanh() if form.activation == "hardtanh" else nn.Identity())
+    if type(trunk) is timm_resnet.ResNet:
+        trunk.__class__ = blocks.ResNet
+        trunk.head_norm = None
+        if form.head_norm:
+            trunk.add_head_norm()
+
+
+def apply_block_form(model: nn.Module, scheme: Scheme) -> None:
+    """Rebuild every block that has a fused form, in place. Other modules are left as they are."""
+    modules = list(model.modules())
+    for trunk in filter(_is_trunk, modules):
+        _rebuild_trunk(trunk, scheme.block)
+    for stage in filter(_is_stage, modules):
+        stage.__class__ = blocks.Stage
+    residual: list[Any] = [module for module in modules if type(module) in _FUSED_BLOCK]
+    for block in residual:
+        _rebuild_block(block, scheme)
+    if residual and scheme.placement == "outputs" and scheme.activation is not None:
+        last = residual[-1]
+        conv = getattr(last, f"conv{last.depth}")
+        quantizer = input_quantizer(scheme.activation, conv.out_channels)
+        last.output_quantizer = quantizer.to(
+            conv.weight.device, torch.promote_types(conv.weight.dtype, torch.float32)
+        )
+        quantizer.train(last.training)
+    for module in modules:
+        if isinstance(module, Formable):
+            module.take_form(scheme.block)

@@ -1,0 +1,63 @@
+"""Models by timm name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+from timm.models import parse_model_name, split_model_name_tag
+from torch import nn
+
+from fastbin.errors import FastbinError, unknown_choice
+from fastbin.models.conversion import quantize
+from fastbin.schemes import Scheme, get_scheme
+
+WEIGHT_ARGUMENTS = (
+    "pretrained",
+    "pretrained_cfg",
+    "pretrained_cfg_overlay",
+    "pretrained_strict",
+    "checkpoint_path",
+    "cache_dir",
+)
+"""timm's arguments that say where weights come from. They are no part of an architecture."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A name in timm's registry and its arguments: all that is needed to build the float model again."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+def check_model_name(name: str) -> None:
+    architecture, tag = split_model_name_tag(name)
+    if not timm.is_model(architecture):
+        raise unknown_choice("model", name, timm.list_models())
+    tagged = timm.list_pretrained(f"{architecture}.*") if tag else []
+    if tag and name not in tagged:
+        raise unknown_choice("pretrained tag", name, [architecture, *tagged])
+
+
+def create_model(name: str, scheme: str | Scheme = "float", **arguments: Any) -> nn.Module:
+    """`timm.create_model(name, **arguments)`, converted to the scheme."""
+    scheme = get_scheme(scheme)
+    is_registered = parse_model_name(name)[0] is None
+    if is_registered:
+        check_model_name(name)
+    try:
+        model = timm.create_model(name, **arguments)
+    except TypeError as error:
+        if "unexpected keyword" not in str(error):
+            raise
+        raise FastbinError(f"Cannot build {name}: {error}.") from error
+    if is_registered:
+        kept = {
+            key: value
+            for key, value in arguments.items()
+            if key not in WEIGHT_ARGUMENTS and value is not None
+        }
+        model.fastbin_architecture = Architecture(
+            name, {k: v for k, v in kept.items() if k not in ("device", "dtype")}
+        )
+    return quantize(model, scheme)

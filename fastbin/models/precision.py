@@ -1,0 +1,124 @@
+"""Changing a converted model's bit widths and ranges, in place."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fastbin.errors import FastbinError
+from fastbin.layers import quantized_layers
+from fastbin.models.probe import evaluating
+from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange, WeightQuantizer
+from fastbin.quantizers.spec import check_bits
+
+Kind = TypeVar("Kind", bound=nn.Module)
+
+
+def modules_of(model: nn.Module, kind: type[Kind]) -> list[Kind]:
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+@contextmanager
+def _setting(modules: Iterable[nn.Module], attribute: str, value: Any) -> Iterator[None]:
+    previous = [(module, getattr(module, attribute)) for module in modules]
+    for module, _ in previous:
+        setattr(module, attribute, value)
+    try:
+        yield
+    finally:
+        for module, old in previous:
+            setattr(module, attribute, old)
+
+
+def set_bits(
+    model: nn.Module, weight: int | Tensor | None = None, activation: int | Tensor | None = None
+) -> None:
+    """Set the bit widths of a multi-bit model, or of any part of one. None leaves a width as it is.
+
+    A tensor is copied on the device, unchecked, so it costs no synchronisation and works in a graph.
+    """
+    changes = []
+    for role, kind, bits in (
+        ("weights", WeightQuantizer, weight),
+        ("activations", InputQuantizer, activation),
+    ):
+        if bits is None:
+            continue
+        adjustable = [quantizer for quantizer in modules_of(model, kind) if quantizer.adjustable]
+        if not adjustable:
+            raise FastbinError(
+                f"The model's {role} have no bit width to set. Convert it with a scheme such as w8a8."
+            )
+        targets = [quantizer.bits for quantizer in adjustable if not quantizer.spec.pinned]
+        changes.append((targets, bits if isinstance(bits, Tensor) else check_bits(bits)))
+    for targets, bits in changes:
+        if targets:
+            source = (
+                bits.to(targets[0]).reshape(())
+                if isinstance(bits, Tensor)
+                else torch.full_like(targets[0], bits)
+            )
+            torch._foreach_copy_(targets, [source] * len(targets))
+    for layer in quantized_layers(model).values():
+        if layer.weight_source is not None:
+            layer.weight_source.clear()
+
+
+@contextmanager
+def full_precision(model: nn.Module) -> Iterator[None]:
+    """Run the model on its latent weights, with nothing quantized."""
+    with _setting(modules_of(model, Quantizer), "enabled", False):
+        yield
+
+
+@contextmanager
+def frozen_ranges(model: nn.Module) -> Iterator[None]:
+    """Keep the activation ranges as they are, in training mode too."""
+    with _setting(modules_of(model, RunningRange), "mode", "frozen"):
+        yield
+
+
+@contextmanager
+def observe_ranges(model: nn.Module) -> Iterator[None]:
+    """Forget the activation ranges, run in float, and record the extremes of all passes inside.
+
+    Binary and DoReFa layers stay quantized: in float they would compute something else altogether.
+    """
+    ranges = modules_of(model, RunningRange)
+    for running in ranges:
+        running.clear()
+    approximating = [quantizer for quantizer in modules_of(model, Quantizer) if quantizer.approximates]
+    with _setting(ranges, "mode", "observe"), _setting(approximating, "enabled", False):
+        yield
+
+
+def calibrate(model: nn.Module, batches: Iterable[Any]) -> nn.Module:
+    """Set the activation ranges from batches of images, or of (images, labels). Nothing else changes."""
+    if isinstance(batches, Tensor):
+        raise FastbinError("calibrate takes an iterable of batches. For one batch, pass [images].")
+    ranges = modules_of(model, RunningRange)
+    before = [running.state.clone() for running in ranges]
+    parameter, count = next(model.parameters()), 0
+    try:
+        with evaluating(model), observe_ranges(model):
+            for batch in batches:
+                images = (
+                    batch["images"]
+                    if isinstance(batch, Mapping)
+                    else batch
+                    if isinstance(batch, Tensor)
+                    else batch[0]
+                )
+                if not images.is_floating_point() or not images.isfinite().all():
+                    raise FastbinError(f"Calibration batch {count} is not made of finite, normalised floats.")
+                model(images.to(parameter))
+                count += 1
+        if count == 0:
+            raise FastbinError("calibrate was given no batches.")
+    except BaseException:
+        for running, state in zip(ranges, before, strict=True):
+            running.state.copy_(state)
+        raise
+    return model

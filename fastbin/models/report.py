@@ -1,0 +1,118 @@
+"""A table of what each layer of a model runs as."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from torch import nn
+
+from fastbin.layers import QuantLayer
+from fastbin.models.conversion import plan_of
+from fastbin.models.precision import full_precision, modules_of
+from fastbin.models.probe import WEIGHTED, LayerUse, probe
+from fastbin.quantizers import Quantizer, RunningRange
+from fastbin.schemes.names import FLOAT_BITS
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    weight_bits: int
+    activation_bits: int
+    weights: int
+    macs: int | None
+    """Multiply-accumulates for one input; None if the model could not be run or the layer was not called."""
+    note: str
+    """Why the layer stayed float, or what was added to it."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return min(self.weight_bits, self.activation_bits) < FLOAT_BITS
+
+    @property
+    def size(self) -> int:
+        """Bytes of its weights when packed."""
+        return (self.weights * self.weight_bits + 7) // 8
+
+
+@dataclass(frozen=True)
+class Summary:
+    scheme: str
+    layers: list[LayerSummary]
+    other_parameters: int
+    input_shape: list[int] | None
+
+    @property
+    def size(self) -> int:
+        """Bytes of all parameters, with the weights packed."""
+        return sum(layer.size for layer in self.layers) + self.other_parameters * FLOAT_BITS // 8
+
+    def __str__(self) -> str:
+        rows = [("layer", "W", "A", "weights", "KiB", "MMAC", "note")]
+        for layer in self.layers:
+            macs = "-" if layer.macs is None else f"{layer.macs / 1e6:,.2f}"
+            bits = str(layer.weight_bits), str(layer.activation_bits)
+            rows.append(
+                (layer.name, *bits, f"{layer.weights:,}", f"{layer.size / 1024:,.1f}", macs, layer.note)
+            )
+        widths = [max(len(row[index]) for row in rows) for index in range(6)]
+        lines = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:6], widths[1:]), row[6]]).rstrip()
+            for row in rows
+        ]
+        quantized = [layer for layer in self.layers if layer.is_quantized]
+        lines.append(
+            f"{self.scheme}: {len(quantized)} of {len(self.layers)} layers quantized, {self.size / 1e6:.2f} MB packed"
+        )
+        if total := sum(layer.macs or 0 for layer in self.layers):
+            share = sum(layer.macs or 0 for layer in quantized) / total
+            shape = "x".join(map(str, self.input_shape[1:])) if self.input_shape else "example"
+            lines.append(f"{total / 1e6:,.1f} MMAC for one {shape} input, {share:.1%} of them quantized")
+        else:
+            lines.append("The model was not run, so the table is unchecked: pass an example input.")
+        return "\n".join(lines)
+
+
+def _bits(quantizer: Quantizer | None, runs: bool) -> int:
+    return int(quantizer.bits) if runs and quantizer is not None and quantizer.enabled else FLOAT_BITS
+
+
+def _note(layer: QuantLayer, use: LayerUse | None) -> str:
+    if use is not None and not use.outputs:
+        return "its weight is used without calling it" if use.weight_read else "it is not called"
+    inputs, weights = layer.input_quantizer, layer.weight_quantizer
+    notes = {
+        "input standardised": inputs is not None and inputs.standardize,
+        "unit gain": weights is not None and weights.gain is not None,
+        "not calibrated": inputs is not None
+        and not all(r.is_calibrated for r in modules_of(inputs, RunningRange)),
+    }
+    return ", ".join(note for note, applies in notes.items() if applies)
+
+
+def summary(model: nn.Module, example: Any = None) -> Summary:
+    """Per layer: bits, size and operations, or why it stayed float. The model is run once to check this."""
+    plan = plan_of(model)
+    with full_precision(model):
+        seen = probe(model, plan.input_shape if example is None else example)
+    rows = []
+    for name, layer in model.named_modules():
+        if not isinstance(layer, WEIGHTED):
+            continue
+        use = seen.uses[layer] if seen else None
+        weights = sum(
+            parameter.numel() for key, parameter in layer.named_parameters(recurse=False) if "weight" in key
+        )
+        macs = None
+        if use is not None and use.outputs and seen is not None:
+            outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+            macs = sum(prod(shape) for shape in use.outputs) * weights // outputs // seen.batch_size  # type: ignore[operator]
+        if isinstance(layer, QuantLayer):
+            runs = use is None or bool(use.outputs)
+            bits = _bits(layer.weight_quantizer, runs), _bits(layer.input_quantizer, runs)
+            rows.append(LayerSummary(name, *bits, weights, macs, _note(layer, use)))
+        else:
+            reason = plan.kept_float.get(name, "added after conversion" if plan.layers else "")
+            rows.append(LayerSummary(name, FLOAT_BITS, FLOAT_BITS, weights, macs, reason))
+    others = sum(parameter.numel() for parameter in model.parameters()) - sum(row.weights for row in rows)
+    return Summary(plan.scheme.name, rows, others, seen.shape if seen else None)
