@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 
-# Widths of the stages, blocks in each, and whether every convolution has its own shortcut.
+# Widths of the stages, and blocks in each.
 NETS = {
-    "resnet18": ((64, 128, 256, 512), 2, True),
-    "resnet18_cifar": ((64, 128, 256, 512), 2, False),
-    "resnet20_cifar": ((16, 32, 64), 3, True),
+    "resnet18": ((64, 128, 256, 512), 2),
+    "resnet18_cifar": ((64, 128, 256, 512), 2),
+    "resnet20_cifar": ((16, 32, 64), 3),
 }
 
 
@@ -38,6 +38,11 @@ class Sign(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         x, sharpness, peak = ctx.saved_tensors
         return torch.ops.aten.tanh_backward(gradient, (x * sharpness).tanh_()).mul_(peak), None, None
+
+
+def pool(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The mean over the pixels, taken so that its gradient is channels-last too."""
+    return x.permute(0, 2, 3, 1).mean((1, 2), dtype=dtype)
 
 
 class BinaryConv(nn.Conv2d):
@@ -65,9 +70,10 @@ class PaddedShortcut(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int, double_skip: bool, padded: bool) -> None:
+    """Two binary convolutions, each with a shortcut of its own."""
+
+    def __init__(self, inputs: int, outputs: int, padded: bool) -> None:
         super().__init__()
-        self.double_skip = double_skip
         self.conv1, self.bn1 = BinaryConv(inputs, outputs, outputs // inputs), nn.BatchNorm2d(outputs)
         self.conv2, self.bn2 = BinaryConv(outputs, outputs, 1), nn.BatchNorm2d(outputs)
         self.downsample: nn.Module = nn.Identity()
@@ -80,29 +86,25 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """The output, and the second convolution's input after and before the sign."""
-        shortcut = self.downsample(x)
-        middle = self.bn1(self.conv1(self.conv1.sign(x)))
-        middle = F.hardtanh(middle.add_(shortcut) if self.double_skip else middle)
+        middle = F.hardtanh(self.bn1(self.conv1(self.conv1.sign(x))).add_(self.downsample(x)))
         signs = self.conv2.sign(middle)
-        output = self.bn2(self.conv2(signs)).add_(middle if self.double_skip else shortcut)
-        return F.hardtanh(output), (signs, middle)
+        return F.hardtanh(self.bn2(self.conv2(signs)).add_(middle)), (signs, middle)
 
 
 class IRNet(nn.Module):
     """`net(images)` gives logits. Parameters have the names of timm's ResNet."""
 
-    def __init__(self, name: str, classes: int, first_sharpness: float = 0.1) -> None:
+    def __init__(self, name: str, classes: int, first_sharpness: float = 0.01) -> None:
         super().__init__()
-        self.widths, blocks, double_skip = NETS[name]
-        self.name, self.first_sharpness = name, first_sharpness
+        self.widths, blocks = NETS[name]
+        self.first_sharpness = first_sharpness
         inputs, small = self.widths[0], name.endswith("_cifar")
         self.conv1 = nn.Conv2d(3, inputs, *((3, 1, 1) if small else (7, 2, 3)), bias=False)
         self.bn1 = nn.BatchNorm2d(inputs)
-        self.act1 = nn.Hardtanh() if double_skip else nn.Identity()
         self.maxpool = nn.Identity() if small else nn.MaxPool2d(3, 2, 1)
         for number, width in enumerate(self.widths, start=1):
             padded = name == "resnet20_cifar"
-            stage = [Block(width if index else inputs, width, double_skip, padded) for index in range(blocks)]
+            stage = [Block(width if index else inputs, width, padded) for index in range(blocks)]
             self.add_module(f"layer{number}", nn.ModuleList(stage))
             inputs = width
         self.head_norm = nn.BatchNorm1d(inputs)
@@ -120,13 +122,13 @@ class IRNet(nn.Module):
                 module.peak.fill_(max(sharpness, 1))
 
     def logits_and_taps(self, images: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        x = self.maxpool(self.act1(self.bn1(self.conv1(images))))
+        x = self.maxpool(F.hardtanh(self.bn1(self.conv1(images))))
         taps = []
         for number in range(1, len(self.widths) + 1):
             for block in getattr(self, f"layer{number}"):
                 x, tap = block(x)
             taps.append(tap)
-        return self.fc(self.head_norm(x.mean((2, 3)))), taps
+        return self.fc(self.head_norm(pool(x))), taps
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits_and_taps(images)[0]
@@ -161,7 +163,7 @@ class CMIM(nn.Module):
         if not self.weight:
             return loss
         with torch.autocast(images.device.type, enabled=False):
-            pooled = [tap[side].mean((2, 3), dtype=self.banks.dtype) for side in (0, 1) for tap in taps]
+            pooled = [pool(tap[side], self.banks.dtype) for side in (0, 1) for tap in taps]
             anchors = F.normalize(
                 torch.stack([head(x) for head, x in zip(self.heads, pooled, strict=True)]), dim=-1
             )

@@ -5,6 +5,8 @@ import torch
 
 from fastbin.kernels.critic_tiles import split_stream, tile_sizes
 from fastbin.ops.critic import contrastive_loss
+from fastbin.ops.critic_views import pooled_views
+from fastbin.ops.rules import make_grid
 from tests.kernels.ahead_of_time import TARGETS, compile_launches
 
 MATRIX_INSTRUCTIONS = {"sm_80": r"mma\.sync.*bf16", "sm_90": r"wgmma.*bf16", "gfx942": r"v_mfma.*bf16"}
@@ -24,6 +26,8 @@ def step(groups, batch, keys, features, form, drawn=None, dtype=torch.bfloat16):
 def recipes():
     step(8, 256, 50000, 128, "nce", drawn=16384)
     step(1, 1024, 1024, 256, "softmax")
+    tap = torch.empty(8, 56, 56, 64, dtype=torch.bfloat16, requires_grad=True).movedim(-1, 1)
+    sum(pooled_views(tap, make_grid(torch.ones(1)), "sign_ede")).sum().backward()
 
 
 def other_tiles():
@@ -35,7 +39,7 @@ def other_tiles():
 @pytest.mark.parametrize("target", TARGETS)
 def test_critic_compiles_to_matrix_instructions(target):
     kernels = {kernel.name: kernel for kernel in compile_launches(recipes, target)}
-    assert len(kernels) == 4
+    assert len(kernels) == 6
     for name in ("_stream_kernel", "_key_gradient_kernel"):
         assert re.search(MATRIX_INSTRUCTIONS[target], kernels[name].assembly)
 
