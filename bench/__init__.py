@@ -1,0 +1,1 @@
+"""Timings, counts and accuracy rows, the peers that they compare with, and the tables made from them."""
