@@ -1,5 +1,7 @@
 """Implicit-GEMM convolution on int8 tensor cores. A matmul is the 1x1 case, with no index arithmetic left."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +12,7 @@ from fastbin.kernels.launch import ceil_div, launch
 from fastbin.kernels.layout import allocate, or_empty, view
 from fastbin.kernels.moments import write_moments
 from fastbin.kernels.window import (
+    Window,
     filter_matrix,
     matmul_tiles,
     own_columns,
@@ -19,6 +22,8 @@ from fastbin.kernels.window import (
 )
 
 PADDING_BYTES = tl.constexpr(128)
+RUN_TIME_SIZES = ["row_count", "height", "width", "out_height", "out_width"]
+"""Arguments that no kernel is specialised on, so that a new image size compiles nothing."""
 
 
 @triton.jit
@@ -34,12 +39,12 @@ def _zero_point_terms(filters, grid, corrections, padding, depth, BLOCK: tl.cons
         tl.store(padding + tl.arange(0, PADDING_BYTES), zero.to(tl.int8))
 
 
-@triton.jit(do_not_specialize=["row_count", "height", "width", "out_height", "out_width"])
-def _convolve(
-    codes, scale, padding, corrections, filters, filter_scales, filter_zero, bias, out, moments,
-    row_count, height, width, out_height, out_width,
+@triton.jit
+def accumulate_tile(
+    codes, padding, corrections, filters, filter_zero, row_count, height, width, out_height, out_width,
     WINDOW: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
+    """This program's exact sums as floats, its row tile, rows, output channels and which of those exist."""
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * WINDOW.inputs
     STEPS: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     row_tile, group, first_column = own_columns(
@@ -78,14 +83,57 @@ def _convolve(
     else:
         doubled_zero = (2 * tl.load(filter_zero)).to(tl.int64)  # it may be a half-integer
         total = 0.5 * (2 * accumulator.to(tl.int64) - doubled_zero * code_sums).to(tl.float32)
+    return total, row_tile, rows, outputs, column_valid
+
+
+@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+def _convolve(
+    codes, padding, corrections, filters, filter_zero, row_count, height, width, out_height, out_width,
+    scale, filter_scales, bias, out, moments,
+    WINDOW: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+):  # fmt: skip
+    total, row_tile, rows, outputs, column_valid = accumulate_tile(
+        codes, padding, corrections, filters, filter_zero, row_count, height, width, out_height, out_width,
+        WINDOW, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
+    )  # fmt: skip
     total *= tl.load(scale) * tl.load(filter_scales + outputs, column_valid, 0)
     if bias is not None:
         total += tl.load(bias + outputs, column_valid, 0).to(tl.float32)
-    stored = layout.write(out, rows, outputs, row_valid & column_valid, total)
+    stored = layout.write(out, rows, outputs, (rows < row_count) & column_valid, total)
     if moments is not None:
         write_moments(
             moments, stored, row_tile, row_count, rows, outputs, column_valid, WINDOW.groups * WINDOW.outputs
         )
+
+
+class Filters(NamedTuple):
+    """A layer's weight codes as `accumulate_tile` reads them. They depend on the input's zero point alone."""
+
+    window: Window
+    padding: Tensor | None
+    corrections: Tensor | None
+    matrix: Tensor
+    zero: Tensor | None
+
+    def plan(self, codes: Tensor, size: list[int]) -> tuple[int, int, tuple[Any, ...], dict[str, Any]]:
+        """Row tiles, programs, and the arguments and options of `accumulate_tile`, for an output of `size`."""
+        window, rows = self.window, codes.shape[0] * size[0] * size[1]
+        tiles = matmul_tiles(rows, window.outputs, window.groups, window.inputs, item_bytes=1)
+        row_tiles = ceil_div(rows, tiles["BLOCK_ROWS"])
+        programs = row_tiles * window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"])
+        dense = codes.contiguous(memory_format=torch.channels_last)
+        return row_tiles, programs, (dense, *self[1:], rows, *codes.shape[2:], *size), {"WINDOW": window, **tiles}
+
+
+def prepare_filters(codes: Tensor, zero: Tensor | None, grid: Tensor | None, geometry: list[int]) -> Filters:
+    window, merged = plan_window(list(codes.shape), geometry, may_merge=zero is None)
+    matrix = filter_matrix(codes, window, merged)
+    if grid is None:
+        return Filters(window, None, None, matrix, zero)
+    outputs = codes.shape[0]
+    padding, corrections = codes.new_empty(PADDING_BYTES.value), codes.new_empty(outputs, dtype=torch.int32)
+    launch(_zero_point_terms, (outputs,), matrix, grid, corrections, padding, window.depth, BLOCK=1024)
+    return Filters(window, padding, corrections, matrix, zero)
 
 
 def convolve_codes(
@@ -93,25 +141,10 @@ def convolve_codes(
     weight_zero: Tensor | None, bias: Tensor | None, geometry: list[int], size: list[int], dtype: torch.dtype,
     channels_last: bool, with_moments: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    window, merged = plan_window(list(weight_codes.shape), geometry, may_merge=weight_zero is None)
-    filters = filter_matrix(weight_codes, window, merged)
     outputs = weight_codes.shape[0]
+    filters = prepare_filters(weight_codes, weight_zero, grid, geometry)
+    row_tiles, programs, arguments, options = filters.plan(codes, size)
     out = allocate(codes, (codes.shape[0], outputs, *size), dtype, channels_last)
-    rows = codes.shape[0] * size[0] * size[1]
-    tiles = matmul_tiles(rows, window.outputs, window.groups, window.inputs, item_bytes=1)
-    row_tiles = ceil_div(rows, tiles["BLOCK_ROWS"])
     moments = scale.new_empty((3, outputs, row_tiles)) if with_moments else None
-    padding = corrections = None
-    if grid is not None:
-        padding, corrections = (
-            codes.new_empty(PADDING_BYTES.value),
-            codes.new_empty(outputs, dtype=torch.int32),
-        )
-        launch(_zero_point_terms, (outputs,), filters, grid, corrections, padding, window.depth, BLOCK=1024)
-    launch(
-        _convolve, (row_tiles * window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"]),),
-        codes.contiguous(memory_format=torch.channels_last), scale, padding, corrections,
-        filters, weight_scale.contiguous(), weight_zero, bias, view(out), moments,
-        rows, *codes.shape[2:], *size, WINDOW=window, **tiles,
-    )  # fmt: skip
+    launch(_convolve, (programs,), *arguments, scale, weight_scale.contiguous(), bias, view(out), moments, **options)
     return out, or_empty(moments, scale)

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when fastbin and its kernels are first imported
+torch.backends.cudnn.allow_tf32 = False  # TF32 would need a tolerance of its own in every test
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
