@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor, nn
+
+from fastbin import models
 
 Scalars = dict[str, Tensor]
 
@@ -49,12 +50,14 @@ class Objective(nn.Module):
 
     def start_epoch(self, epoch: int, epochs: int) -> None:
         """Change buffers in place, alike on all ranks. A run resumed within the epoch does not repeat it."""
+        models.start_epoch(self.model, epoch, epochs)
 
     def start_step(self, step: int, steps: int) -> None:
         """Fill the device tensors that this step reads. Runs on the host, outside the graph."""
 
     def after_step(self) -> None:
         """Runs after the optimizer, without gradients."""
+        models.after_step(self.model)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         """The exceptions only. A parameter belongs to the first group that lists it."""
@@ -66,4 +69,4 @@ class Objective(nn.Module):
 
     def save(self, path: Path, metadata: Mapping[str, Any]) -> None:
         """Write the run's model file. Called on one rank."""
-        save_file({k: v.contiguous() for k, v in self.trained_model().state_dict().items()}, path)
+        models.save(self.trained_model(), path, dict(metadata))

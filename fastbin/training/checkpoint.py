@@ -1,12 +1,13 @@
 """The file that a run resumes from."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fastbin.errors import FastbinError
-from fastbin.training.folder import replacing
+from fastbin.training.folder import write_file
 from fastbin.training.optimizers import load_optimizer_state, optimizer_state
 from fastbin.training.step import TrainStep
 
@@ -22,14 +23,9 @@ def write_checkpoint(path: Path, step: TrainStep, position: dict[str, Any]) -> N
         "optimizer": optimizer_state(step.optimizer),
         "scaler": step.scaler.state_dict(),
     }
-    with replacing(path) as file:
-        try:
-            torch.save(content, file)
-        except RuntimeError as error:
-            # A failed write makes torch fail again as it closes its archive, which hides the cause.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
+    serialised = BytesIO()
+    torch.save(content, serialised)
+    write_file(path, serialised.getvalue())
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -4,9 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import timm
-from torch import nn
-
 from fastbin.data import Augmentation, Preprocessing
 from fastbin.errors import FastbinError
 from fastbin.objectives.base import Objective
@@ -16,6 +13,7 @@ from fastbin.schemes import Scheme
 from fastbin.training.accuracy import evaluate_classifier
 from fastbin.training.image_task import ImageConfig, ImageTask
 from fastbin.training.loop import Evaluate, Result, train
+from fastbin.training.sources import has_weights, open_classifier
 
 DIGITS_DEMO: dict[str, Any] = {
     "epochs": 6,
@@ -75,6 +73,11 @@ class Classification(ImageTask):
     ) -> None:
         super().__init__(config, scheme, **model_options)
         assert self.dataset.val is not None
+        if config.grad_checkpointing:
+            try:
+                self.model.set_grad_checkpointing()  # type: ignore[operator]
+            except (AttributeError, AssertionError) as error:
+                raise FastbinError(f"{config.model} does not support --grad-checkpointing.") from error
         self.teacher = self._open_teacher(config.teacher) if config.teacher else None
         self.batches = self.train_batches(augmentation(self) if callable(augmentation) else augmentation)
         self.val_batches = self.eval_batches(self.dataset.val)
@@ -96,5 +99,12 @@ class Classification(ImageTask):
         )
 
     def _open_teacher(self, source: str) -> Teacher:
-        model: nn.Module = timm.create_model(source, pretrained=True)
+        classes = self.dataset.classes
+        options: dict[str, Any] = {} if has_weights(source) else {"pretrained": True}
+        model, knows_classes = open_classifier(source, classes, num_classes=len(classes), **options)
+        if not knows_classes:
+            raise FastbinError(
+                f"The teacher {source} was not trained on the {len(classes)} classes of {self.dataset.name}. "
+                "Fine-tune it on them first, and give that run as --teacher."
+            )
         return Teacher(model, Preprocessing.for_model(model), self.preprocessing)

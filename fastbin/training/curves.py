@@ -3,9 +3,10 @@
 import json
 import math
 from collections import defaultdict
+from io import BytesIO
 from pathlib import Path
 
-from fastbin.training.folder import CURVES, METRICS, replacing
+from fastbin.training.folder import CURVES, METRICS, write_file
 from fastbin.training.log import numbers_in
 
 _NOT_DRAWN = {"step", "epoch", "samples", "step_seconds", "data_wait_seconds"}
@@ -32,5 +33,6 @@ def draw_curves(folder: Path) -> None:
             axes.plot(list(points), list(points.values()), marker=marker, color=colour, label=split)
         axes.set_title(name, parse_math=False)
         axes.legend(loc="best" if len(splits) > 1 else "center right", frameon=False)
-    with replacing(folder / CURVES) as file:
-        figure.savefig(file, format="png", dpi=100)
+    picture = BytesIO()
+    figure.savefig(picture, format="png", dpi=100)
+    write_file(folder / CURVES, picture.getvalue())

@@ -2,22 +2,23 @@
 
 import json
 import math
-import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from fastbin.errors import FastbinError
+from fastbin.models.files import RUN_MODEL, write_atomically
 from fastbin.training.config import TrainConfig
 
 RUNS = Path("runs")
 CONFIG, METRICS, RESULT = "config.json", "metrics.jsonl", "result.json"
-MODEL, CHECKPOINT, CURVES = "model.safetensors", "checkpoint.pt", "curves.png"
+MODEL, CHECKPOINT, CURVES = RUN_MODEL, "checkpoint.pt", "curves.png"
 _LOCK = ".lock"
 
 
@@ -53,6 +54,8 @@ def claim_folder(config: TrainConfig) -> Iterator[Path]:
             raise FastbinError(f"{folder} is in use by a run that is still going.") from None
     with lock:
         check_output(config)
+        for unfinished in folder.glob(".writing-*"):  # left by a run that was killed in `write_atomically`
+            shutil.rmtree(unfinished, ignore_errors=True)
         if not (folder / CONFIG).exists():
             write_json(folder / CONFIG, config.to_json())
         yield folder
@@ -66,24 +69,14 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
         raise FastbinError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once all of it is on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+def write_file(path: Path, content: bytes) -> None:
+    """Replace `path` whole or not at all."""
     with reporting_write_errors(path):
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(path, content)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(finite_or_null(content), indent=2).encode() + b"\n")
+    write_file(path, json.dumps(finite_or_null(content), indent=2).encode() + b"\n")
 
 
 def finite_or_null(value: Any) -> Any:

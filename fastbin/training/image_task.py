@@ -3,13 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import timm
+from torch import nn
 
 from fastbin.data import Augmentation, Batches, Split, eval_batches, open_dataset, train_batches
+from fastbin.errors import FastbinError
+from fastbin.models.conversion import plan_of
+from fastbin.models.probe import probe
 from fastbin.schemes import Scheme, get_scheme
 from fastbin.training.config import TrainConfig
 from fastbin.training.processes import say
 from fastbin.training.recipe import start
+from fastbin.training.sources import has_weights, open_classifier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,8 @@ class ImageConfig(TrainConfig):
 
 class ImageTask:
     """Holds `process`, `dataset`, `model` and `preprocessing`, and makes this rank's loaders.
+
+    `knows_classes` says whether the model's classifier was trained on the data set's classes.
 
     Args:
         scheme: Takes the place of `config.scheme`.
@@ -68,14 +74,23 @@ class ImageTask:
         self.dataset = data
         if config.width is not None:
             model_options["width"] = config.width
-        self.model = timm.create_model(config.model, **{"num_classes": len(data.classes), **model_options})
+        options = {"num_classes": len(data.classes), **model_options}
+        self.model, self.knows_classes = open_classifier(config.model, data.classes, scheme, **options)
         self.preprocessing = data.preprocessing(config.image_size, self.model)
+        size = self.preprocessing.size
+        has_fixed_size = getattr(self.model, "pretrained_cfg", {}).get("fixed_input_size")
+        if has_fixed_size and not _runs_at(self.model, size):
+            self.model, _ = open_classifier(config.model, data.classes, scheme, **options, img_size=size)
+        if not _runs_at(self.model, size):
+            raise FastbinError(f"{config.model} does not run at {size} px. Try another --image-size.")
         if config.crop is not None:
             self.preprocessing = replace(self.preprocessing, crop=config.crop)
         say(
             f"{data.name}: {len(data.train):,} training and {len(data.val or ()):,} validation images, "
-            f"{len(data.classes)} classes, {self.preprocessing.size} px."
+            f"{len(data.classes)} classes, {size} px."
         )
+        origin = "trained" if has_weights(config.model) else "random"
+        say(f"{config.model}: scheme {plan_of(self.model).scheme.name}, from {origin} weights.")
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -98,3 +113,11 @@ class ImageTask:
 
     def _placement(self) -> dict[str, Any]:
         return vars(self.process) | {"workers": self.config.workers}
+
+
+def _runs_at(model: nn.Module, size: int) -> bool:
+    try:
+        probe(model, [1, 3, size, size])
+    except FastbinError:
+        return False
+    return True

@@ -13,6 +13,8 @@ from accelerate import Accelerator
 
 from fastbin.data.batches import Batch, Batches
 from fastbin.errors import FastbinError
+from fastbin.layers import quantized_layers
+from fastbin.models import Diagnostics
 from fastbin.objectives import ranks
 from fastbin.objectives.base import Objective
 from fastbin.ops.backend import use_backend
@@ -20,7 +22,14 @@ from fastbin.training.checkpoint import read_checkpoint, restore, write_checkpoi
 from fastbin.training.config import TrainConfig
 from fastbin.training.curves import draw_curves
 from fastbin.training.divergence import first_bad_layer, first_bad_state
-from fastbin.training.folder import CHECKPOINT, MODEL, RESULT, claim_folder, write_json
+from fastbin.training.folder import (
+    CHECKPOINT,
+    MODEL,
+    RESULT,
+    claim_folder,
+    reporting_write_errors,
+    write_json,
+)
 from fastbin.training.log import Log, check_trackers, described
 from fastbin.training.optimizers import lr_factor, set_lr
 from fastbin.training.processes import create_accelerator, highest, on_main, reseed, say
@@ -155,7 +164,14 @@ class _Run:
 
     def _take_step(self, batch: Batch, diagnose: bool) -> None:
         self._start_step()
-        scalars = self.train_step(batch)
+        if diagnose and quantized_layers(self.objective.model):
+            diagnostics = Diagnostics(self.objective.model)
+            diagnostics.read()  # the codes that this step's flips are counted from
+            with diagnostics.watch():
+                scalars = self.train_step(batch, eager=True)
+            self.diagnostics = diagnostics.read()
+        else:
+            scalars = self.train_step(batch)
         self.window.stepped(scalars, batch_length(batch) * ranks.world_size())
         self.step += 1
 
@@ -253,6 +269,10 @@ class _Run:
         return f"{self.batches.samples} samples in {len(self.batches)} batches"
 
     def _publish(self) -> None:
-        on_main(lambda: self.objective.save(self.folder / MODEL, self.metadata))
-        on_main(lambda: draw_curves(self.folder))
+        def write() -> None:
+            with reporting_write_errors(self.folder / MODEL):
+                self.objective.save(self.folder / MODEL, self.metadata)
+            draw_curves(self.folder)
+
+        on_main(write)
         self.published_at = time.monotonic()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fastbin.errors import FastbinError, unknown_choice
+from fastbin.models import no_decay
 from fastbin.objectives.base import Objective, ParameterGroup
 from fastbin.training.config import OptimizerName, Schedule, TrainConfig
 
@@ -110,7 +111,7 @@ def load_optimizer_state(optimizer: Optimizer, states: list[dict[str, Tensor]]) 
 
 
 def _parameter_groups(objective: Objective, config: TrainConfig) -> list[dict[str, Any]]:
-    undecayed: set[nn.Parameter] = set()
+    undecayed = {objective.get_parameter(name) for name in no_decay(objective)}
     remaining = {weight for weight in objective.parameters() if weight.requires_grad}
     if not remaining:
         raise FastbinError("Nothing to train: every parameter is frozen.")

@@ -17,6 +17,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from fastbin.errors import FastbinError
 from fastbin.objectives import ranks
 from fastbin.objectives.base import Objective
+from fastbin.quantizers import RunningRange
 from fastbin.training.config import TrainConfig
 
 Result = TypeVar("Result")
@@ -98,7 +99,7 @@ def average_statistics(objective: Objective) -> Callable[[], None]:
     statistics: list[Tensor] = [
         buffer
         for module in objective.modules()
-        if isinstance(module, _NormBase) or type(module).__module__.startswith("fastbin.quantizers")
+        if isinstance(module, _NormBase | RunningRange)
         for buffer in module.buffers(recurse=False)
         if buffer.is_floating_point()
     ]

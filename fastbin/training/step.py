@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from fastbin.data.batches import Batch
 from fastbin.errors import FastbinError
+from fastbin.layers import batched_weights
+from fastbin.models import regularization
 from fastbin.objectives.base import Objective, Scalars
 from fastbin.training.config import Precision, TrainConfig
 from fastbin.training.graph import GraphedStep
@@ -48,6 +50,8 @@ class TrainStep:
         self.scaler = torch.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self._parameters = trained_parameters(self.optimizer)
         self._average_statistics = average_statistics(objective)
+        self._recomputes = any(getattr(part, "grad_checkpointing", False) for part in objective.modules())
+        self._penalises = regularization(objective.model) is not None
         self._halted = torch.zeros((), dtype=torch.bool, device=device)
         self._names: list[str] = []
         self.graph: GraphedStep | None = None
@@ -64,10 +68,15 @@ class TrainStep:
     def loss(self, batch: Batch, module: nn.Module | None = None) -> tuple[Tensor, Scalars]:
         """The forward pass alone, on a raw batch."""
         batch = self._prepare(batch)
-        # Autocast's cache would hand a weight cast without gradient to a later pass that needs one.
-        with torch.autocast(self._device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False):
+        model = self.objective.model
+        with (
+            # Autocast's cache would hand a weight cast without gradient to a later pass that needs one.
+            torch.autocast(self._device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False),
+            nullcontext() if self._recomputes else batched_weights(model),
+        ):
             loss, scalars = (self.objective if module is None else module)(batch)
-        return loss, scalars
+        penalty = regularization(model) if self._penalises else None
+        return loss if penalty is None else loss + penalty, scalars
 
     def parts(self, batch: Batch) -> list[tuple[Batch, float]]:
         """The parts over which gradients accumulate, each with its share of the batch."""

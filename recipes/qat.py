@@ -1,0 +1,75 @@
+"""Quantization-aware training, or calibration alone, of any model with any scheme."""
+
+from dataclasses import dataclass, replace
+
+from fastbin.data import eval_batches
+from fastbin.errors import FastbinError
+from fastbin.models import calibrate
+from fastbin.models.precision import modules_of
+from fastbin.quantizers import RunningRange
+from fastbin.schemes import Scheme, get_scheme
+from fastbin.training import Result, run_recipe, say
+from fastbin.training.classification import DIGITS_DEMO, Classification, ClassificationConfig
+from fastbin.training.sources import has_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class QatConfig(ClassificationConfig):
+    """Train or fine-tune a quantized classifier. The defaults fine-tune a pretrained ResNet at 4 bits."""
+
+    model: str = "resnet18.a1_in1k"
+    scheme: str = "w4a4"
+    """How to quantize: w4a4, lsq-w2a2, w4a32, pact-w4a4, reactnet, float..."""
+    epochs: int = 90
+    lr: float = 0.01
+    overrides: tuple[str, ...] = ()
+    """Other schemes for some layers, as PATTERN=SCHEME: 'layer1.*=w8a8' fc=w8a8. The last match wins."""
+    real_weights: bool = False
+    """Quantize the activations only, as in the first of ReActNet's two steps."""
+    ptq: bool = False
+    """Stop after calibration: evaluate and save without training."""
+    calibration_images: int = 1024
+    """Training images that set a trained model's activation ranges."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_range("calibration_images", low=1)
+
+
+def chosen_scheme(config: QatConfig) -> Scheme:
+    overrides: dict[str, str | Scheme] = {}
+    for override in config.overrides:
+        pattern, _, name = override.rpartition("=")
+        if not pattern:
+            raise FastbinError(f"--overrides takes PATTERN=SCHEME, as in 'layer1.*=w8a8', not {override!r}.")
+        overrides[pattern] = get_scheme(name).name
+    scheme = replace(get_scheme(config.scheme), overrides=overrides)
+    return replace(scheme, weight=None) if config.real_weights else scheme
+
+
+def calibrate_task(task: Classification, images: int) -> None:
+    """Every rank reads the same images, so the ranges do not depend on the number of processes."""
+    config, device = task.config, task.process.device
+    split = task.dataset.train.limit(images)
+    size = max(config.batch_size // (config.accumulate * task.process.world_size), 1)
+    batches = eval_batches(split, task.preprocessing, batch_size=size, device=device, workers=config.workers)
+    calibrate(task.model.to(device), map(batches.prepare, batches.epoch(0)))
+    say(f"Calibrated on {len(split):,} training images.")
+
+
+def main(config: QatConfig) -> Result:
+    task = Classification(replace(config, epochs=0) if config.ptq else config, chosen_scheme(config))
+    if task.config.epochs == 0 and not task.knows_classes:
+        raise FastbinError(
+            f"{config.model} was not trained on the classes of {task.dataset.name}, so it would only guess. "
+            "Give --model a tag (resnet18.a1_in1k) or a run on these classes, or train it."
+        )
+    ranges = modules_of(task.model, RunningRange)
+    is_unset = has_weights(config.model) and not all(running.is_calibrated for running in ranges)
+    if ranges and (config.ptq or is_unset):
+        calibrate_task(task, config.calibration_images)
+    return task.train()
+
+
+if __name__ == "__main__":
+    run_recipe(main, QatConfig(), demo=DIGITS_DEMO | {"model": "resnet18"})
