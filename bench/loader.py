@@ -1,6 +1,6 @@
 """fastbin's loader beside timm's on the same cores, and start-up time and memory against the file count.
 
-    python bench/loader.py --data FOLDER_OF_JPEGS
+    python -m bench.loader --data FOLDER_OF_JPEGS
 
 Both loaders do the same work: random resized crop (bicubic), flip, normalisation on the device, no colour
 jitter. Rows are printed and appended to bench/results/loader.jsonl as they are measured.
@@ -8,7 +8,6 @@ jitter. Rows are printed and appended to bench/results/loader.jsonl as they are 
 
 import json
 import os
-import platform
 import shutil
 import statistics
 import tempfile
@@ -17,11 +16,11 @@ import tracemalloc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
+import psutil
 import timm.data
 import torch
 import tyro
@@ -29,12 +28,12 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch import Tensor
 
+from bench.rows import RESULTS, Row, append_row
 from fastbin.data import Augmentation, Preprocessing, open_dataset, train_batches
 from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.prefetch import default_workers
 from fastbin.data.sources.folders import walk
 
-Row = dict[str, Any]
 Epoch = Callable[[int], Iterable[Tensor]]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CLASSES = 10
@@ -45,13 +44,14 @@ class Config:
     data: Path | None = None
     """A folder with JPEGs at any depth. Without it: crops of scikit-learn's two photographs."""
     workers: int = default_workers() + 1
-    batches_per_worker: int = 16
+    batches_per_worker: int = 12
     """The files are repeated to make an epoch of this length."""
     batch_size: int = 64
     repeats: int = 3
-    file_counts: tuple[int, ...] = (10_000, 40_000, 160_000)
+    file_counts: tuple[int, ...] = (5_000, 20_000, 80_000)
     """Sizes of the folders whose listing is timed. ImageNet has 1281167."""
-    output: Path = Path(__file__).parent / "results" / "loader.jsonl"
+    tables: tuple[Literal["throughput", "start_up"], ...] = ("throughput", "start_up")
+    output: Path = RESULTS / "loader.jsonl"
 
 
 def stand_in_photos(folder: Path) -> Path:
@@ -82,7 +82,7 @@ def timm_epochs(root: Path, config: Config) -> Epoch:
         input_size=(3, 224, 224),
         batch_size=config.batch_size,
         is_training=True,
-        color_jitter=None,
+        color_jitter=None,  # type: ignore[arg-type]  # 0 would still run the transform
         interpolation="bicubic",
         num_workers=config.workers,
         pin_memory=DEVICE.type == "cuda",
@@ -101,6 +101,10 @@ def fastbin_epochs(root: Path, config: Config, cache_size: int | None = None) ->
         workers=config.workers,
     )
     return lambda epoch: (batches.prepare(batch)["images"] for batch in batches.epoch(epoch))
+
+
+def worker_cpu_seconds() -> float:
+    return sum(sum(worker.cpu_times()[:2]) for worker in psutil.Process().children(recursive=True))
 
 
 def images_per_second(epoch: Iterable[Tensor]) -> float:
@@ -132,9 +136,12 @@ def throughput(scratch: Path, config: Config) -> Iterator[Row]:
     )
     torch.testing.assert_close(moments, moments[:1].expand_as(moments), atol=0.1, rtol=0)
     rates: dict[str, list[float]] = {name: [] for name in loaders}
+    cpu_seconds = dict.fromkeys(loaders, 0.0)
     for repeat in range(config.repeats):
         for name, epochs in loaders.items():
+            before = worker_cpu_seconds()
             rates[name].append(images_per_second(epochs(repeat + 1)))
+            cpu_seconds[name] += worker_cpu_seconds() - before
     for name, measured in rates.items():
         yield {
             "table": "throughput",
@@ -142,6 +149,7 @@ def throughput(scratch: Path, config: Config) -> Iterator[Row]:
             "images_per_s": round(statistics.median(measured)),
             "range": [round(min(measured)), round(max(measured))],
             "against_timm": round(statistics.median(measured) / statistics.median(rates["timm"]), 2),
+            "worker_cpu_ms_per_image": round(1000 * cpu_seconds[name] / (config.repeats * count), 2),
             "data": config.data.resolve().name if config.data else "scikit-learn photographs",
             "mean_file_kib": round(statistics.mean(file.stat().st_size for file in files) / 1024),
             "images": count,
@@ -151,7 +159,7 @@ def throughput(scratch: Path, config: Config) -> Iterator[Row]:
 
 
 def start_up(scratch: Path, config: Config) -> Iterator[Row]:
-    """Listing a folder, with a warm file cache. Memory is what Python and NumPy allocate."""
+    """Listing a folder, with a warm file cache. Time is CPU time; memory is what Python and NumPy allocate."""
     for count in config.file_counts:
         empty_files = [scratch / f"empty{number}" for number in range(count // 10_000 + 1)]
         for file in empty_files:  # file systems limit the links to one file
@@ -162,9 +170,9 @@ def start_up(scratch: Path, config: Config) -> Iterator[Row]:
             "fastbin": partial(open_dataset, root),
         }
         for name, lister in listers.items():
-            start = time.perf_counter()
+            start = time.process_time()
             lister()
-            seconds = time.perf_counter() - start
+            seconds = time.process_time() - start
             tracemalloc.start()
             dataset = lister()
             kept, peak = tracemalloc.get_traced_memory()
@@ -176,19 +184,13 @@ def start_up(scratch: Path, config: Config) -> Iterator[Row]:
 
 
 def main(config: Config) -> None:
-    machine = {
-        "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{platform.machine()}, no GPU",
-        "cores": os.cpu_count(),
-        "versions": {name: version(name) for name in ("fastbin", "torch", "timm", "pillow")},
-        "date": time.strftime("%Y-%m-%d"),
-    }
-    config.output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, config.output.open("a") as output:
+    tables = {"throughput": throughput, "start_up": start_up}
+    with tempfile.TemporaryDirectory() as scratch:
         os.environ["FASTBIN_CACHE"] = os.path.join(scratch, "cache")
-        for table in (throughput, start_up):
-            for row in table(Path(scratch), config):
+        for table in config.tables:
+            for row in tables[table](Path(scratch), config):
                 print(json.dumps(row), flush=True)
-                print(json.dumps(row | machine), file=output, flush=True)
+                append_row(config.output, row)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from fastbin.data.batches import Batch
 from fastbin.data.crops import DRAWS_PER_BOX, random_box
 from fastbin.data.images import UnreadableImageError, decode_reduced, to_pixels, upright_size
+from fastbin.data.prefetch import job_buffer
 from fastbin.data.preprocessing import Preprocessing
 from fastbin.data.splits import Split
 from fastbin.data.unreadable import TOLERATED_SHARE, unreadable_in_evaluation
@@ -45,7 +46,9 @@ class EvaluationReader:
                     images.append(self.preprocessing.decode(image))
             except UnreadableImageError as error:
                 raise unreadable_in_evaluation(str(error)) from None
-        return _collate(self.split, images, indices)
+        # default_collate stacks into shared memory that, unlike a job's buffer, is freed between evaluations.
+        stacked = default_collate([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)
+        return _labelled(self.split, stacked, indices)
 
 
 @dataclass(frozen=True)
@@ -62,21 +65,21 @@ class TrainingReader:
         draws = np.random.default_rng(seed).random((len(whole_batch), self.views, DRAWS_PER_BOX))
         indices = whole_batch[self.share].tolist()
         stand_ins = self._stand_ins(whole_batch, [*seed, 1 + self.share.start])
-        images: list[Tensor] = []
+        size, views = self.preprocessing.size, 1 if self.area is None else self.views
+        images = job_buffer(len(indices), views, size, size, 3).permute(0, 1, 4, 2, 3)
         unreadable: dict[int, str] = {}
         for place, image_draws in enumerate(draws[self.share].tolist()):
             while True:
                 try:
-                    images += self._read(indices[place], image_draws)
+                    for view, pixels in enumerate(self._read(indices[place], image_draws)):
+                        images[place, view] = pixels
                     break
                 except UnreadableImageError as error:
                     unreadable[indices[place]] = str(error)
                 if len(unreadable) > TOLERATED_SHARE * len(self.split):
                     return {"unreadable": unreadable}  # enough to end the run
                 indices[place] = next(stand_ins)
-        batch = _collate(self.split, images, np.array(indices))
-        if self.area is not None:
-            batch["images"] = batch["images"].unflatten(0, (-1, self.views))
+        batch = _labelled(self.split, images[:, 0] if self.area is None else images, np.array(indices))
         return batch | {"unreadable": unreadable}
 
     def _read(self, index: int, draws: list[list[float]]) -> list[Tensor]:
@@ -95,8 +98,6 @@ class TrainingReader:
                 yield index
 
 
-def _collate(split: Split, images: list[Tensor], indices: np.ndarray) -> Batch:
-    # In a worker, default_collate stacks straight into shared memory.
-    stacked = default_collate([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)
+def _labelled(split: Split, images: Tensor, indices: np.ndarray) -> Batch:
     rows = torch.tensor(indices)
-    return {"images": stacked, "labels": split.labels[rows], "indices": rows}
+    return {"images": images, "labels": split.labels[rows], "indices": rows}

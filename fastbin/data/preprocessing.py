@@ -101,4 +101,7 @@ class Normalize:
         self.scale, self.offset = 1 / (255 * std), -mean / std
 
     def __call__(self, pixels: Tensor) -> Tensor:
+        if pixels.is_cpu and pixels.dtype == torch.uint8:  # mixed types would allocate a second float batch
+            pixels = pixels.to(torch.float32, memory_format=torch.channels_last)
+            return torch.addcmul(self.offset, pixels, self.scale, out=pixels)
         return torch.addcmul(self.offset, pixels, self.scale).contiguous(memory_format=torch.channels_last)

@@ -1,6 +1,9 @@
+import multiprocessing
 import os
 import pickle
 import random
+import select
+import signal
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import torch.distributed as dist
 from PIL import Image
 
 from fastbin.data import Augmentation, Preprocessing, open_dataset, resized, small
-from fastbin.data.prefetch import Prefetcher
+from fastbin.data.prefetch import Prefetcher, job_buffer
 from fastbin.data.resident import ResidentBatches
 from fastbin.data.sources.base import FileImages
 from fastbin.errors import FastbinError
@@ -188,6 +191,34 @@ def test_workers_last_across_epochs_outside_the_group_that_ctrl_c_signals():
     (first,), (second,) = prefetch([0]), prefetch([0])
     assert first == second
     assert first["ids"][1] != os.getpgrp()
+
+
+def test_workers_let_go_of_a_killed_parents_files(monkeypatch):
+    def run_and_be_killed():
+        prefetch = Prefetcher(lambda job: {}, torch.device("cpu"), workers=2)
+        list(prefetch(range(2)))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr("torch.utils.data._utils.worker.MP_STATUS_CHECK_INTERVAL", 60)
+    closed_by_all, inherited = os.pipe()
+    parent = multiprocessing.get_context("fork").Process(target=run_and_be_killed)
+    parent.start()
+    os.close(inherited)
+    assert select.select([closed_by_all], [], [], 30)[0]
+    parent.join()
+    assert parent.exitcode == -signal.SIGKILL
+    os.close(closed_by_all)
+
+
+@pytest.mark.parametrize("workers", [0, 1, 2])
+def test_reused_buffers_never_show_through_in_earlier_batches(device, workers):
+    def load(job):
+        buffer = job_buffer(4).fill_(job)
+        return {"value": buffer, "place": (os.getpid(), buffer.data_ptr())}
+
+    batches = list(Prefetcher(load, device, workers)(range(40)))
+    assert [batch["value"].tolist() for batch in batches] == [[job] * 4 for job in range(40)]
+    assert not workers or len({batch["place"] for batch in batches}) == 3 * workers
 
 
 def test_a_limit_decodes_only_its_images(tmp_path, reads, monkeypatch):

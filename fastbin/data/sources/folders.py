@@ -107,6 +107,13 @@ def open_folder(root: Path, allow_unlabelled: bool) -> Dataset:
         )
     # In bus/, car/, train/ the last is a class like the others.
     if train is None or (val is None and len(folders) > 2 and not has_folders(train)):
+        for folder in folders:
+            inside = (entry.name for entry in entries(root / folder) if entry.is_dir())
+            if all(choose_splits(str(root / folder), inside)):
+                raise FastbinError(
+                    f"{root / folder} has splits of its own, so it is no class of {root}. Pass that folder, "
+                    "or put the split folders above the class folders."
+                )
         return labelled_dataset(name, list_images(root), None, allow_unlabelled)
     return labelled_dataset(
         name, list_images(root / train), list_images(root / val) if val else None, allow_unlabelled

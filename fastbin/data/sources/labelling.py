@@ -16,6 +16,7 @@ TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "validation", "valid", "test", "testing")
 SPLIT_NAMES = TRAIN_NAMES + VALIDATION_NAMES
 NO_CLASS = ""
+TARGET_FOLDERS = frozenset({"masks", "labels", "annotations", "depth", "depths"})
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,11 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
     """Number the training split's classes in natural order, and label both splits by that list."""
     if not len(train.source):
         raise FastbinError(f"{train.where} holds no images.")
+    if "images" in train.classes and (targets := TARGET_FOLDERS.intersection(train.classes)):
+        raise FastbinError(
+            f"{train.where} has the folders 'images' and {min(targets)!r}: that is data for segmentation "
+            "or depth, not one folder for each class."
+        )
     loose = train.loose_image()
     if loose or len(set(train.classes)) < 2:
         fault = f"{loose} has no class" if loose else f"{train.where} has one class, {train.classes[0]!r}"
