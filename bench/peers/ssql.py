@@ -133,7 +133,8 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor, run: Pass) -> Tensor:
         net = self.backbone
         x = run.norm(net.bn1, apply_layer(run, "stem", net.conv1, x, pinned=True))
-        x = net.maxpool(run.activation("stem", x.relu_(), pinned=True))
+        # Rounding commutes with the max-pool, and costs a quarter as much after it.
+        x = run.activation("stem", net.maxpool(x.relu_()), pinned=True)
         for name, stage in net.named_children():
             if name.startswith("layer"):
                 for index, block in enumerate(stage):

@@ -3,6 +3,8 @@
 Embeddings are tensors of shape (views, batch, features).
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,6 +13,8 @@ from fastbin.errors import FastbinError
 from fastbin.objectives import ranks
 from fastbin.ops.backend import widened
 from fastbin.ops.critic import contrastive_loss
+
+Encoder = Callable[[Tensor], Tensor]
 
 
 def unit_length(embeddings: Tensor) -> Tensor:
@@ -30,11 +34,11 @@ class Method(nn.Module):
         """The targets get no gradient, unless they are the very same tensor and the method wants it."""
         raise NotImplementedError
 
-    def embed(self, encoder: nn.Module, views: Tensor) -> Tensor:
+    def embed(self, encoder: Encoder, views: Tensor) -> Tensor:
         """One pass for each view, so that each has its own batch statistics."""
         return torch.stack([encoder(view) for view in views])
 
-    def embed_targets(self, averaged_encoder: nn.Module, views: Tensor) -> Tensor:
+    def embed_targets(self, averaged_encoder: Encoder, views: Tensor) -> Tensor:
         return self.embed(averaged_encoder, views)
 
     def remember(self, targets: Tensor) -> None:
@@ -106,10 +110,10 @@ class MoCo(Contrastive):
         self.register_buffer("queue", unit_length(torch.randn(queue_size, features)))
         self.register_buffer("position", torch.zeros((), dtype=torch.int64))
 
-    def embed(self, encoder: nn.Module, views: Tensor) -> Tensor:
+    def embed(self, encoder: Encoder, views: Tensor) -> Tensor:
         return encoder(views[0])[None]
 
-    def embed_targets(self, averaged_encoder: nn.Module, views: Tensor) -> Tensor:
+    def embed_targets(self, averaged_encoder: Encoder, views: Tensor) -> Tensor:
         rank, world = ranks.rank(), ranks.world_size()
         images = ranks.gather(views[1])[rank::world]
         groups = max(1, min(self.key_groups // world, len(images) // 2))

@@ -1,0 +1,28 @@
+"""SSQL on CIFAR or other small images: ResNet-18 for 400 epochs, without labels.
+
+accelerate launch recipes/ssql_cifar.py --data cifar10
+accelerate launch recipes/ssql_cifar.py --data cifar10 --method moco --scheme float  # a plain baseline
+"""
+
+from dataclasses import replace
+
+from fastbin.evaluation.monitor import pretrain
+from fastbin.training import run_recipe
+from fastbin.training.pretraining import PRETRAINING_DEMO, PretrainingConfig
+
+DEFAULTS = PretrainingConfig(
+    model="resnet18_cifar", epochs=400, batch_size=512, lr=0.05, weight_decay=5e-4, blur=False, eval_every=10
+)
+
+
+def paper_defaults(chosen: PretrainingConfig) -> PretrainingConfig:
+    if chosen.method == "moco":
+        return replace(DEFAULTS, batch_size=256, lr=0.3, weight_decay=1e-4)
+    if chosen.method == "simclr":
+        return replace(DEFAULTS, lr=0.5, weight_decay=1e-4)
+    return replace(DEFAULTS, batch_size=256, lr=0.025) if chosen.model == "resnet50_cifar" else DEFAULTS
+
+
+if __name__ == "__main__":
+    # The method and the model are read first, because the other defaults follow them.
+    run_recipe(lambda chosen: run_recipe(pretrain, paper_defaults(chosen), PRETRAINING_DEMO), DEFAULTS)
