@@ -35,6 +35,23 @@ def _before_activation(normal, weight, bias, shortcut, gate, rows, channels, ins
     return total
 
 
+@triton.jit
+def normalize_tile(
+    x, statistics, weight, bias, shortcut, gate, slope, offset, low, high, rows, channels, inside, channel_count
+):  # fmt: skip
+    """activation(BatchNorm(x) + gate * shortcut), and where the activation has slope 1."""
+    normal = standardized(x, statistics, channels, channel_count)
+    total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
+    if slope is not None:
+        is_active = total > 0
+        result = tl.where(is_active, total, total * per_channel(slope, channels, channel_count))
+        result += per_channel(offset, channels, channel_count)
+    else:
+        is_active = (total > low) & (total < high)
+        result = tl.minimum(tl.maximum(total, low, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
+    return result, is_active
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def _normalize(
     statistics, x, weight, bias, shortcut, gate, slope, offset, low, high, out, active,
@@ -45,21 +62,16 @@ def _normalize(
     _, first_channel, rows, channels, inside = layout.own_tile(
         row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
     )
-    normal = standardized(layout.read(x, rows, channels, inside), statistics, channels, channel_count)
-    total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
-    if slope is not None:
-        is_active = total > 0
-        result = tl.where(is_active, total, total * per_channel(slope, channels, channel_count))
-        result += per_channel(offset, channels, channel_count)
-    else:
-        is_active = (total > low) & (total < high)
-        result = tl.where(total < low, low, tl.where(total > high, high, total))  # keeps NaN
+    result, is_active = normalize_tile(
+        layout.read(x, rows, channels, inside), statistics, weight, bias, shortcut, gate, slope, offset,
+        low, high, rows, channels, inside, channel_count,
+    )  # fmt: skip
     if active is not None:
         layout.write_bits(active, rows, rows < row_count, first_channel, channel_count, is_active)
     stored = layout.write(out, rows, channels, inside, result)
     if grid is not None:
         emit_codes(
-            stored, grid, codes, passes, scale, observed,
+            tl.where(inside, stored, 0.0), grid, codes, passes, scale, observed,
             rows, first_channel, channels, row_count, channel_count, RULE, IS_SIGN, PER_CHANNEL,
         )  # fmt: skip
 

@@ -30,6 +30,19 @@ class Flow(NamedTuple):
     encoded: Encoded | None = None
 
 
+class FoldedNorm(nn.BatchNorm2d):
+    """The inference engine's BatchNorm. It may put off its convolution, to run the whole unit at once."""
+
+    def convolve(self, flow: Flow, conv: QuantConv2d, for_shortcut: bool) -> Convolved:
+        raise NotImplementedError
+
+    def finish(
+        self, convolved: Convolved, activation: nn.Module | None, shortcut: Tensor | None,
+        gate: Tensor | None, consumer: nn.Module | None, stem: Stem | None,
+    ) -> Flow:  # fmt: skip
+        raise NotImplementedError
+
+
 @contextmanager
 def unfused() -> Iterator[None]:
     """Call every module on its own, as a tracer or a test needs."""
@@ -58,11 +71,11 @@ def _is_fusable_conv(conv: nn.Module | None) -> bool:
 
 def _is_fusable_norm(norm: nn.Module) -> bool:
     if type(norm) is not nn.BatchNorm2d:
-        return False
+        return isinstance(norm, FoldedNorm) and may_bypass(norm)
     return norm.affine and norm.running_mean is not None and norm.momentum is not None and may_bypass(norm)
 
 
-def _fusable_activation(module: nn.Module | None) -> Activation | None:
+def fusable_activation(module: nn.Module | None) -> Activation | None:
     if module is None or (type(module) is nn.Identity and may_bypass(module)):
         return Activation()
     if not may_bypass(module):
@@ -74,7 +87,7 @@ def _fusable_activation(module: nn.Module | None) -> Activation | None:
     return Activation(slope=module.slope, offset=module.offset) if type(module) is RPReLU else None
 
 
-def _quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
+def quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
     if not (isinstance(consumer, QuantConv2d) and _is_fusable_conv(consumer)):
         return None
     quantizer = consumer.input_quantizer
@@ -90,6 +103,8 @@ def _quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
 def convolve(flow: Flow, conv: nn.Module, norm: nn.Module, for_shortcut: bool = False) -> Convolved:
     """The first half of a unit. With `for_shortcut`, take the shortcut from the result's `input`."""
     if isinstance(conv, QuantConv2d) and _is_fusable_conv(conv):
+        if isinstance(norm, FoldedNorm) and may_bypass(norm):
+            return norm.convolve(flow, conv, for_shortcut)
         return conv.convolve(flow.value, flow.encoded, norm.training and _is_fusable_norm(norm), for_shortcut)
     return Convolved(conv(flow.value), None, flow.value)
 
@@ -106,6 +121,8 @@ def finish(
     stem: Stem | None = None,
 ) -> Flow:
     """The second half: activation(between(norm(x)) + gate * shortcut), with codes for the layer `consumer`."""
+    if isinstance(norm, FoldedNorm) and may_bypass(norm) and not between:
+        return norm.finish(convolved, activation, shortcut, gate, consumer, stem)
     x = convolved.output
     if between or not _is_fusable_norm(norm) or x.numel() <= x.shape[1]:
         x = finish(convolved, norm).value if between else norm(x)
@@ -116,8 +133,8 @@ def finish(
         return Flow(x if activation is None else activation(x))
 
     assert isinstance(norm, nn.BatchNorm2d)
-    fused = _fusable_activation(activation)
-    quantizer = None if fused is None else _quantizer_to_feed(consumer)
+    fused = fusable_activation(activation)
+    quantizer = None if fused is None else quantizer_to_feed(consumer)
     sample = x if stem is None else x[:, :, ::2, ::2]
     out, encoded = normalize(
         x,
@@ -159,7 +176,7 @@ def run_stem(
     """pool(activation(norm(conv(x)))), with codes for the layer `consumer`."""
     if type(pool) is nn.Identity and may_bypass(pool):
         return finish(convolve(Flow(x), conv, norm), norm, activation, consumer=consumer)
-    fused = _fusable_activation(activation)
+    fused = fusable_activation(activation)
     clamps = fused is not None and fused.slope is None
     if not (
         clamps
