@@ -159,7 +159,7 @@ def throughput(scratch: Path, config: Config) -> Iterator[Row]:
 
 
 def start_up(scratch: Path, config: Config) -> Iterator[Row]:
-    """Listing a folder, with a warm file cache. Time is CPU time; memory is what Python and NumPy allocate."""
+    """Listing a folder, with a warm file cache: CPU time, and the memory that Python and NumPy allocate."""
     for count in config.file_counts:
         empty_files = [scratch / f"empty{number}" for number in range(count // 10_000 + 1)]
         for file in empty_files:  # file systems limit the links to one file
