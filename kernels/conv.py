@@ -11,10 +11,10 @@ from fastbin.kernels import layout
 from fastbin.kernels.launch import ceil_div, launch
 from fastbin.kernels.layout import allocate, or_empty, view
 from fastbin.kernels.moments import write_moments
+from fastbin.kernels.tiles import forward_tiles
 from fastbin.kernels.window import (
     Window,
     filter_matrix,
-    matmul_tiles,
     own_columns,
     plan_window,
     split_depth,
@@ -118,7 +118,7 @@ class Filters(NamedTuple):
     def plan(self, codes: Tensor, size: list[int]) -> tuple[int, int, tuple[Any, ...], dict[str, Any]]:
         """Row tiles, programs, and the arguments and options of `accumulate_tile`, for an output of `size`."""
         window, rows = self.window, codes.shape[0] * size[0] * size[1]
-        tiles = matmul_tiles(rows, window.outputs, window.groups, window.inputs, item_bytes=1)
+        tiles = forward_tiles(window, rows)
         row_tiles = ceil_div(rows, tiles["BLOCK_ROWS"])
         programs = row_tiles * window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"])
         dense = codes.contiguous(memory_format=torch.channels_last)

@@ -8,14 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fastbin.kernels import layout, rules
-from fastbin.kernels.launch import ceil_div, launch, tile
+from fastbin.kernels.launch import ceil_div, launch
 from fastbin.kernels.layout import allocate, view
 from fastbin.kernels.quantize import kept_arguments, rule_options, straight_through
+from fastbin.kernels.tiles import PROGRAMS_TO_FILL_A_CARD, input_gradient_tiles, weight_gradient_tiles
 from fastbin.kernels.window import (
-    PROGRAMS_TO_FILL_A_CARD,
     dot_precision,
     filter_matrix,
-    matmul_tiles,
     own_columns,
     plan_window,
     split_depth,
@@ -119,12 +118,13 @@ def _weight_gradient(
         rows = ((tl.program_id(1) * steps + step) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
         pixels, valid = tapped_pixels(rows, taps[None, :], height, width, out_height, out_width, WINDOW)
         valid = valid & (rows < row_count)
-        levels = layout.read(source, pixels, channels, valid)
-        if source[0].dtype.element_ty != tl.int8:
-            levels, _, _ = rules.quantize(levels, settings, RULE, IS_SIGN)
-            levels = tl.where(valid, levels - settings[1], 0.0)
-        elif not IS_SIGN:
-            levels = tl.where(valid, levels - settings[1], 0.0)
+        patch = tl.load(layout.locate(source, pixels, channels), valid, 0)
+        if patch.dtype == tl.int8:
+            levels = rules.to_levels(patch, settings[1])
+        else:
+            levels, _, _ = rules.quantize(patch.to(tl.float32), settings, RULE, IS_SIGN)
+        if patch.dtype != tl.int8 or not IS_SIGN:
+            levels = tl.where(valid, levels, 0.0)
         block = tl.load(layout.locate(upstream, rows, outputs), (rows < row_count) & column_valid, 0)
         accumulator = tl.dot(tl.trans(levels.to(block.dtype)), block, accumulator, input_precision=PRECISION)
 
@@ -141,9 +141,7 @@ def input_gradient(
     images, channels, height, width = shape
     phases = window.stride_y * window.stride_x
     phase_rows = images * ceil_div(height, window.stride_y) * ceil_div(width, window.stride_x)
-    tiles = matmul_tiles(
-        phases * phase_rows, window.inputs, window.groups, window.outputs, upstream.element_size()
-    )
+    tiles = input_gradient_tiles(window, phases * phase_rows, upstream.element_size(), kept.is_floating_point())
     row_tiles = phases * ceil_div(phase_rows, tiles["BLOCK_ROWS"])
     gradient = allocate(upstream, shape, dtype, channels_last)
     learned = grid.new_empty((channels, row_tiles)) if learns else None
@@ -163,22 +161,18 @@ def weight_gradient(
 ) -> Tensor:
     window, merged = plan_window(shape, geometry)
     rows, outputs = layout.matrix_shape(upstream)
-    narrow = upstream.element_size() < 4 and window.inputs % 16 == 0
-    block_rows = 64 if narrow else 32
-    block_columns = tile(window.outputs, 16, 128 if narrow else 64)
-    block_depth = 128 if narrow and window.inputs % 128 == 0 else 64
-    tiles = ceil_div(window.depth, block_depth) * window.groups * ceil_div(window.outputs, block_columns)
+    tiles = weight_gradient_tiles(window, rows, upstream.element_size(), source.is_floating_point())
+    column_tiles = window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"])
+    programs = ceil_div(window.depth, tiles["BLOCK_DEPTH"]) * column_tiles
     # The pixels are split among programs, and their parts summed in a fixed order: no float atomics.
-    row_tiles = ceil_div(rows, block_rows)
-    steps = max(8, ceil_div(row_tiles, ceil_div(4 * PROGRAMS_TO_FILL_A_CARD, tiles)))
+    row_tiles = ceil_div(rows, tiles["BLOCK_ROWS"])
+    steps = max(8, ceil_div(row_tiles, ceil_div(4 * PROGRAMS_TO_FILL_A_CARD, programs)))
     splits = ceil_div(row_tiles, steps)
     partials = grid.new_empty((splits, outputs, window.height, window.width, window.inputs))
     launch(
-        _weight_gradient, (tiles, splits), grid, view(source), view(upstream), partials,
+        _weight_gradient, (programs, splits), grid, view(source), view(upstream), partials,
         rows, steps, *source.shape[2:], *upstream.shape[2:],
-        WINDOW=window, PRECISION=dot_precision(window), **rule_options(grid, rule),
-        BLOCK_ROWS=block_rows, BLOCK_COLUMNS=block_columns, BLOCK_DEPTH=block_depth,
-        num_warps=8 if block_depth == 128 else 4, num_stages=2 if torch.version.hip else 3,
+        WINDOW=window, PRECISION=dot_precision(window), **rule_options(grid, rule), **tiles,
     )  # fmt: skip
     filters = partials.sum(0)
     if merged > 1:

@@ -59,7 +59,7 @@ def elementwise_tiles(tensor: Tensor, elements: int = TILE_ELEMENTS) -> tuple[in
     block_channels = tile(channels, 8, 128 if rows > 1 else elements)
     block_rows = elements // block_channels
     row_tiles = ceil_div(rows, block_rows)
-    blocks = {"BLOCK_ROWS": block_rows, "BLOCK_CHANNELS": block_channels, "num_warps": 8}
+    blocks = {"BLOCK_ROWS": block_rows, "BLOCK_CHANNELS": block_channels, "num_warps": max(4, elements // 1024)}
     return row_tiles, row_tiles * ceil_div(channels, block_channels), blocks
 
 
@@ -70,7 +70,8 @@ def own_tile(row_count, channel_count, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS:
     row_tile = tl.program_id(0) // channel_tiles
     first_channel = tl.program_id(0) % channel_tiles * BLOCK_CHANNELS
     rows = (row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    channels = (first_channel + tl.arange(0, BLOCK_CHANNELS))[None, :]
+    # Eight channels a thread for every dtype: wider int8 stores would cost a trip through shared memory.
+    channels = tl.max_contiguous(first_channel + tl.arange(0, BLOCK_CHANNELS), 8)[None, :]
     return row_tile, first_channel, rows, channels, (rows < row_count) & (channels < channel_count)
 
 

@@ -52,23 +52,23 @@ def emit_codes(
     x, grid, codes, passes, scale, observed, rows, first_channel, channels, row_count, channel_count,
     RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
 ):  # fmt: skip
+    """Quantize a tile that is 0 beyond the tensor's edge. Ranges hold 0 anyway, so that changes none."""
     inside = (rows < row_count) & (channels < channel_count)
-    x = tl.where(inside, x, 0.0)  # ranges always hold 0, so the filling changes no observation
     settings = rules.read_grid(grid, channels, channels < channel_count, PER_CHANNEL)
     levels, passing, _ = rules.quantize(x, settings, RULE, IS_SIGN)
+    total = tl.sum(tl.abs(x))
     if scale is None:
-        layout.write(codes, rows, channels, inside, tl.where(x != x, x, settings[0] * (levels - settings[1])))
+        layout.write(codes, rows, channels, inside, tl.where(x != x, x, settings[0] * levels))
     else:
-        layout.write(codes, rows, channels, inside, levels)
-        # No code stands for NaN, so the scale carries it on.
-        tl.store(scale, float("nan"), tl.max((x != x).to(tl.int32)) > 0)
+        tl.store(layout.locate(codes, rows, channels), rules.to_codes(levels, settings[1]), inside)
+        tl.store(scale, total, total != total)  # no code stands for NaN, so the scale carries it on
     if passes is not None:
         layout.write_bits(passes, rows, rows < row_count, first_channel, channel_count, passing)
     if observed is not None:
         own = observed + tl.program_id(0)
         tl.store(own, tl.minimum(tl.min(x), 0.0))
         tl.store(own + tl.num_programs(0), tl.maximum(tl.max(x), 0.0))
-        tl.store(own + 2 * tl.num_programs(0), tl.sum(tl.abs(x)) / row_count / channel_count)
+        tl.store(own + 2 * tl.num_programs(0), total / row_count / channel_count)
 
 
 @triton.jit

@@ -4,12 +4,27 @@ import triton
 import triton.language as tl
 
 GRID_COLUMNS = tl.constexpr(7)
+# Near 1.5 * 2^23 a float32 has no bits for a fraction, and its lowest bits count whole numbers.
+_NO_FRACTION = tl.constexpr(12582912.0)
+_NO_FRACTION_BITS = tl.constexpr(0x4B400000)
 
 
 @triton.jit
 def round_to_even(x):
-    """Exact below 2^22. Adding 1.5 * 2^23 leaves no bits for a fraction, on every target."""
-    return (x + 12582912.0) - 12582912.0
+    """Exact below 2^22, on every target."""
+    return (x + _NO_FRACTION) - _NO_FRACTION
+
+
+@triton.jit
+def to_codes(levels, zero):
+    """int8(levels + zero). A conversion instruction would run at an eighth of the rate of this addition."""
+    return (levels + (zero + _NO_FRACTION)).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def to_levels(codes, zero):
+    """float(codes) - zero, likewise."""
+    return (codes.to(tl.int32) + _NO_FRACTION_BITS).to(tl.float32, bitcast=True) - (zero + _NO_FRACTION)
 
 
 @triton.jit
@@ -44,8 +59,9 @@ def surrogate(x, sharpness, gain, RULE: tl.constexpr):
     elif RULE == "sign_poly" or RULE == "sign_shifted":
         slope = tl.maximum(2 - 2 * magnitude, 0.0)
     elif RULE == "sign_ede":
-        decay = tl.exp(-2 * sharpness * magnitude)
-        slope = gain * sharpness * 4 * decay / ((1 + decay) * (1 + decay))
+        decay = tl.exp2((-2.8853900817779268 * sharpness) * magnitude)  # exp(-2 t |x|)
+        root = tl.rsqrt(1 + decay)
+        slope = (4 * gain * sharpness) * decay * (root * root) * (root * root)
     elif RULE == "sign_rbnn":
         slope = tl.maximum(gain * sharpness * (1.4142135623730951 - sharpness * magnitude), 0.0)
     else:
@@ -56,24 +72,30 @@ def surrogate(x, sharpness, gain, RULE: tl.constexpr):
 
 @triton.jit
 def quantize(x, grid, RULE: tl.constexpr, IS_SIGN: tl.constexpr):
-    """The codes (as floats), where the gradient passes, and x in steps of the scale."""
+    """The codes less the zero point, as floats; where the gradient passes; and x in steps of the scale."""
     scale, zero, low, high, _, _, shift = grid
     if IS_SIGN:
-        steps = x + shift
-        codes = sign(steps)
-        passes = surrogate(steps, 1.0, 1.0, RULE) > 0
+        steps = x + shift if RULE == "sign_shifted" else x
+        levels = sign(steps)
+        passes = tl.abs(steps) <= (1.0 if RULE == "sign_clip" else float("inf"))
     else:
         # Plain division is approximate on a GPU, and codes must not depend on the backend.
-        steps = tl.div_rn(x, tl.broadcast_to(scale, x.shape))
-        rounded = round_to_even(steps) + zero
-        codes = tl.where(high - low == 2, sign(x), tl.minimum(tl.maximum(rounded, low), high))
+        steps = x * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        lowest, highest = low - zero, high - zero
+        # Clamping first keeps the product from being fused into the rounding, which would move ties.
         if RULE == "round":
-            passes = (rounded >= low) & (rounded <= high)
-        elif RULE == "round_closed" or RULE == "round_pact":
-            passes = (steps >= low - zero) & (steps <= high - zero)
+            rounded = round_to_even(tl.minimum(tl.maximum(steps, lowest - 1), highest + 1))
+            levels = tl.minimum(tl.maximum(rounded, lowest), highest)
+            passes = levels == rounded
         else:
-            passes = (steps > low - zero) & (steps < high - zero)
-    return codes, passes, steps
+            clamped = tl.minimum(tl.maximum(steps, lowest), highest)
+            levels = round_to_even(clamped)
+            if RULE == "round_closed" or RULE == "round_pact":
+                passes = clamped == steps
+            else:
+                passes = (steps > lowest) & (steps < highest)
+        levels = tl.where(high - low == 2, sign(x), levels)
+    return levels, passes, steps
 
 
 @triton.jit
@@ -81,13 +103,13 @@ def gradients_from_input(upstream, x, grid, RULE: tl.constexpr, IS_SIGN: tl.cons
     """The gradient of x, and each element's share of the gradient of a learned scale or shift."""
     _, zero, low, high, sharpness, gain, shift = grid
     if IS_SIGN:
-        gradient = upstream * surrogate(x + shift, sharpness, gain, RULE)
+        gradient = upstream * surrogate(x + shift if RULE == "sign_shifted" else x, sharpness, gain, RULE)
         learned = gradient
     else:
-        codes, passes, steps = quantize(x, grid, RULE, IS_SIGN)
+        levels, passes, steps = quantize(x, grid, RULE, IS_SIGN)
         gradient = tl.where(passes, upstream, 0.0)
         if RULE == "round_lsq":
-            learned = upstream * (codes - zero - tl.where(passes, steps, 0.0))
+            learned = upstream * (levels - tl.where(passes, steps, 0.0))
         else:
-            learned = tl.where((steps >= high - zero) | (steps < low - zero), upstream * (codes - zero), 0.0)
+            learned = tl.where((steps >= high - zero) | (steps < low - zero), upstream * levels, 0.0)
     return gradient, learned

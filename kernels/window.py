@@ -7,10 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastbin.kernels.launch import ceil_div, tile
-
-PROGRAMS_TO_FILL_A_CARD = 132  # an H100's multiprocessors
-
 
 class Window(NamedTuple):
     """The compile-time shape of a convolution. `inputs` and `outputs` count the channels of one group."""
@@ -60,23 +56,6 @@ def filter_matrix(weight: Tensor, window: Window, merged: int) -> Tensor:
         blocks = filters.unflatten(0, (window.groups, merged, -1))
         filters = torch.diag_embed(blocks.movedim(1, -1), dim1=1, dim2=5)
     return filters.contiguous()
-
-
-def matmul_tiles(rows: int, columns: int, groups: int, depth_run: int, item_bytes: int) -> dict[str, int]:
-    """Tile sizes by rule. `depth_run` is the number of channels that lie side by side along the depth."""
-    block_columns = tile(columns, 16, 128 if item_bytes < 4 else 64)
-    programs = ceil_div(rows, 128) * ceil_div(columns, block_columns) * groups
-    block_rows = 128 if programs >= PROGRAMS_TO_FILL_A_CARD and item_bytes < 4 else 64
-    # An int8 product needs a depth of 32, so with 16 channels a tile spans two taps.
-    deepest = 128 // item_bytes if depth_run % 16 == 0 else 32
-    block_depth = next((size for size in (128, 64) if size <= deepest and depth_run % size == 0), 32)
-    return {
-        "BLOCK_ROWS": block_rows,
-        "BLOCK_COLUMNS": block_columns,
-        "BLOCK_DEPTH": block_depth,
-        "num_warps": 8 if block_rows * block_columns >= 128 * 64 else 4,
-        "num_stages": 2 if torch.version.hip else 3,
-    }
 
 
 def dot_precision(window: Window) -> str:

@@ -65,6 +65,11 @@ def column(grid: Tensor, index: int) -> Tensor:
     return grid[:, index, None, None]
 
 
+def in_steps(x: Tensor, grid: Tensor) -> Tensor:
+    """x over the scale. Every backend multiplies by the same rounded reciprocal, and so gets the same codes."""
+    return x * column(grid, SCALE).reciprocal()
+
+
 def sign(x: Tensor) -> Tensor:
     """+1 for x >= 0, so also for 0 and -0, and -1 otherwise."""
     return x.sign().add_(0.5).sign_()
@@ -90,7 +95,7 @@ def quantize(x: Tensor, grid: Tensor, rule: str, with_passes: bool) -> tuple[Ten
         limit = 1 if rule == "sign_clip" else math.inf
         return sign(x), x.abs() <= limit if with_passes else None
     zero, low, high = (column(grid, index) for index in (ZERO, LOW, HIGH))
-    steps = x / column(grid, SCALE)
+    steps = in_steps(x, grid)
     rounded = steps.round().add_(zero)
     codes = rounded.clamp(low, high)
     passes = None
@@ -114,7 +119,7 @@ def gradients_from_input(upstream: Tensor, x: Tensor, grid: Tensor, rule: str) -
         return gradient, gradient
     codes, passes = quantize(x, grid, rule, with_passes=True)
     assert passes is not None
-    zero, steps = column(grid, ZERO), x / column(grid, SCALE)
+    zero, steps = column(grid, ZERO), in_steps(x, grid)
     if rule == "round_lsq":
         slope = codes.sub_(zero).sub_(steps.where(passes, 0))
     else:
