@@ -1,5 +1,6 @@
 """Train binary and 2-8 bit vision networks."""
 
+from fastbin.deploy import export, load
 from fastbin.errors import FastbinError
 from fastbin.layers import QuantConv2d, QuantLinear, batched_weights
 from fastbin.models import (
@@ -7,7 +8,6 @@ from fastbin.models import (
     calibrate,
     create_model,
     full_precision,
-    load,
     quantize,
     save,
     set_bits,
@@ -26,6 +26,7 @@ __all__ = [
     "batched_weights",
     "calibrate",
     "create_model",
+    "export",
     "full_precision",
     "get_scheme",
     "load",

@@ -1,0 +1,188 @@
+"""`fastbin eval` and `fastbin predict`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from json import dumps
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from tyro.conf import Positional
+
+from fastbin.cli.opening import choose_device, open_trained
+from fastbin.data import Preprocessing, eval_batches, open_dataset
+from fastbin.data.images import IMAGE_SUFFIXES
+from fastbin.data.sources.folders import walk
+from fastbin.errors import FastbinError
+from fastbin.training.accuracy import evaluate_classifier
+
+
+class Classifier:
+    """A model on its device, with the classes and the preprocessing that were saved with it."""
+
+    def __init__(self, source: str, device: str | None) -> None:
+        model: nn.Module = open_trained(source)
+        metadata: dict[str, Any] = getattr(model, "metadata", {})
+        if getattr(model, "fastbin_kind", None) == "onnx" and "preprocessing" not in metadata:
+            raise FastbinError(
+                f"{source} does not say how its images are prepared, so its answers could be wrong."
+            )
+        self.source, self.device = source, choose_device(device, model)
+        self.classes: list[str] = metadata.get("classes") or []
+        self.preprocessing = Preprocessing.for_model(model)
+        self.model = model.to(self.device, torch.float32)
+        if self.device.type == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # its rounding would move codes
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        logits = self.model(images.to(self.device, memory_format=torch.channels_last))
+        is_backbone = (
+            not isinstance(logits, Tensor) or logits.dim() != 2 or getattr(self.model, "num_classes", 1) == 0
+        )
+        if is_backbone or (self.classes and logits.shape[1] != len(self.classes)):
+            raise FastbinError(f"{self.source} is a backbone without a classifier. Train one on it first.")
+        return logits
+
+    def in_order_of(self, classes: Sequence[str], images: Tensor) -> Tensor:
+        """Logits whose first columns are those of `classes`. The model's other classes still compete."""
+        logits = self(images)
+        if not self.classes:
+            if logits.shape[1] != len(classes):
+                raise FastbinError(
+                    f"{self.source} has {logits.shape[1]} outputs, and the data {len(classes)} classes."
+                )
+            return logits
+        columns = {name: column for column, name in enumerate(self.classes)}
+        if unknown := [name for name in classes if name not in columns]:
+            raise FastbinError(
+                f"{self.source} was not trained on {unknown[:5]}. It knows {self.classes[:5]}, for example."
+            )
+        first = [columns[name] for name in classes]
+        return logits[:, first + sorted(set(range(len(self.classes))) - set(first))]
+
+
+def _require_positive(**values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and value < 1:
+            raise FastbinError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
+
+
+def evaluate(
+    model: Positional[str],
+    data: str,
+    split: Literal["val", "train", "all"] = "val",
+    held_out: float | None = None,
+    limit: int | None = None,
+    batch_size: int = 64,
+    device: str | None = None,
+    workers: int | None = None,
+    json: bool = False,
+) -> None:
+    """Measure top-1 and top-5 accuracy, in float32.
+
+    Example: fastbin eval runs/photos --data photos
+
+    Args:
+        model: A run folder, a saved, packed or ONNX file, a Hugging Face Hub name, or a pretrained timm name.
+        data: Class folders, or anything else that a recipe's --data takes. Classes are matched by name.
+        split: Data without a validation split has the same tenth held out as in training. For a folder of
+            test images only, say all.
+        held_out: The --held-out of the run, if it had one.
+        limit: At most this many images of a split, balanced over the classes.
+        batch_size: Images in one pass.
+        device: Such as cpu or cuda:1. None takes a GPU if there is one.
+        workers: Processes that decode images. None suits the machine.
+        json: Print one JSON object.
+    """
+    _require_positive(batch_size=batch_size, limit=limit)
+    classifier = Classifier(model, device)
+    dataset = open_dataset(data, limit=limit, val_limit=limit, held_out=held_out)
+    assert dataset.val is not None
+    parts = {"val": [dataset.val], "train": [dataset.train], "all": [dataset.train, dataset.val]}[split]
+    scores = [
+        evaluate_classifier(
+            lambda images: classifier.in_order_of(dataset.classes, images),
+            eval_batches(
+                part,
+                classifier.preprocessing,
+                batch_size=batch_size,
+                device=classifier.device,
+                workers=workers,
+            ),
+        )
+        for part in parts
+    ]
+    samples = sum(score["samples"] for score in scores)
+    result = {key: sum(s[key] * (s["samples"] / samples) for s in scores) for key in ("top1", "top5", "loss")}
+    text = f"top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}% on {samples:,} images"
+    print(dumps(result | {"samples": samples}) if json else text)
+
+
+def _image_files(sources: Sequence[Path]) -> list[Path]:
+    files = []
+    for source in sources:
+        if not source.is_dir():
+            files.append(source)
+        elif found := [source / name for name in walk(source) if name.lower().endswith(IMAGE_SUFFIXES)]:
+            files += found
+        else:
+            raise FastbinError(f"{source} holds no images.")
+    return files
+
+
+def _printable(text: object) -> str:
+    """Names may hold tabs, line breaks or terminal codes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def _probabilities(
+    classifier: Classifier, files: list[Path], batch_size: int
+) -> Iterator[tuple[Path, Tensor]]:
+    for start in range(0, len(files), batch_size):
+        names, images = [], []
+        for file in files[start : start + batch_size]:
+            try:
+                images.append(classifier.preprocessing.read(file))
+                names.append(file)
+            except FastbinError as error:
+                print(_printable(error), file=sys.stderr)
+        if images:
+            yield from zip(names, classifier(torch.stack(images)).softmax(1).cpu(), strict=True)
+
+
+def predict(
+    model: Positional[str],
+    images: Positional[tuple[Path, ...]],
+    top: int = 3,
+    batch_size: int = 32,
+    device: str | None = None,
+    json: bool = False,
+) -> None:
+    """Print the likeliest classes of each image.
+
+    Example: fastbin predict photos.onnx holiday.jpg more_photos/
+
+    Args:
+        model: A run folder, a saved, packed or ONNX file, a Hugging Face Hub name, or a pretrained timm name.
+        images: Image files, or folders of them.
+        top: Classes to print for each image.
+        batch_size: Images in one pass.
+        device: Such as cpu or cuda:1. None takes a GPU if there is one.
+        json: Print one JSON object for each image.
+    """
+    _require_positive(top=top, batch_size=batch_size)
+    files = _image_files(images)
+    if not files:
+        raise FastbinError("Name at least one image or folder.")
+    classifier, answered = Classifier(model, device), 0
+    for file, probabilities in _probabilities(classifier, files, batch_size):
+        best, columns = (part.tolist() for part in probabilities.topk(min(top, len(probabilities))))
+        names = [classifier.classes[column] if classifier.classes else str(column) for column in columns]
+        cells = [f"{_printable(name)} {share:.1%}" for name, share in zip(names, best, strict=True)]
+        record = {"image": str(file), "classes": names, "probabilities": best}
+        print(dumps(record) if json else "\t".join([_printable(file), *cells]))
+        answered += 1
+    if answered < len(files):
+        raise FastbinError(f"{len(files) - answered} of {len(files)} images could not be read.")

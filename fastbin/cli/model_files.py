@@ -1,0 +1,78 @@
+"""`fastbin summary` and `fastbin export`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from timm.models import split_model_name_tag
+from torch import nn
+from tyro.conf import Positional
+
+import fastbin
+from fastbin.cli.opening import is_timm_name, open_trained
+from fastbin.data import Preprocessing
+from fastbin.errors import FastbinError
+from fastbin.models.conversion import plan_of
+from fastbin.models.probe import usual_input_shape
+
+
+def _input_shape(model: nn.Module, image_size: int | None) -> list[int] | None:
+    preprocessing = Preprocessing.for_model(model)
+    size = preprocessing.size if image_size is None else replace(preprocessing, size=image_size).size
+    shape = plan_of(model).input_shape or usual_input_shape(model)
+    return shape and [*shape[:2], size, size]
+
+
+def summary(
+    model: Positional[str],
+    scheme: str | None = None,
+    image_size: int | None = None,
+    num_classes: int | None = None,
+) -> None:
+    """Print each layer's bits, size and operations, or why it stays float.
+
+    Example: fastbin summary resnet18 --scheme irnet
+
+    Args:
+        model: A timm name, a run folder, a saved or packed file, or a Hugging Face Hub name.
+        scheme: For a timm name: how to quantize it. `fastbin list schemes` has the choices.
+        image_size: Side of the input in pixels. None is the model's own.
+        num_classes: For a timm name: the size of its classifier.
+    """
+    if is_timm_name(model):
+        network = fastbin.create_model(
+            split_model_name_tag(model)[0], scheme or "float", num_classes=num_classes
+        )
+    elif scheme is not None or num_classes is not None:
+        raise FastbinError(
+            f"{model} has a scheme and classes of its own. --scheme and --num-classes go with a timm name."
+        )
+    else:
+        network = fastbin.load(model)
+    if getattr(network, "fastbin_kind", None) == "onnx":
+        raise FastbinError("An ONNX file keeps no list of layers. Give its run folder or packed file.")
+    if hasattr(network, "task"):
+        print(f"The backbone of a {network.task} model; its heads are float.")
+        network = network.get_submodule("backbone")
+    print(fastbin.summary(network, _input_shape(network, image_size)))
+
+
+def export(
+    model: Positional[str], output: Positional[Path], image_size: int | None = None, qdq: bool = False
+) -> None:
+    """Write a model for inference, bit-packed or as ONNX.
+
+    Example: fastbin export runs/photos photos.onnx
+
+    Args:
+        model: A run folder, a saved or packed file, a Hugging Face Hub name, or a pretrained timm name.
+        output: A .safetensors file, with weights at their true width, or an .onnx file.
+        image_size: Side of the input in pixels. None is the size that the model was trained at.
+        qdq: Write ONNX in the QuantizeLinear/DequantizeLinear form that compilers read. The default form is
+            faster in ONNX Runtime.
+    """
+    network = open_trained(model)
+    metadata = {}
+    if image_size is not None:
+        metadata["preprocessing"] = replace(Preprocessing.for_model(network), size=image_size).to_json()
+    fastbin.export(network, output, metadata, qdq=qdq)
+    print(f"Wrote {output} ({output.expanduser().stat().st_size / 1e6:.2f} MB).")

@@ -1,0 +1,141 @@
+"""An engine as an ONNX model: the traced float graph, with each marker written out in standard operators."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor, nn
+
+from fastbin.deploy.onnx_codes import input_values
+from fastbin.deploy.onnx_graph import GraphWriter
+from fastbin.deploy.onnx_products import ProductWriter, Site
+from fastbin.deploy.onnx_trace import MARKER_DOMAIN, VALUES, trace
+from fastbin.errors import FastbinError
+from fastbin.models.conversion import plan_of
+from fastbin.models.probe import usual_input_shape
+from fastbin.ops.geometry import Geometry
+
+METADATA_KEY = "fastbin"
+
+
+def _example(engine: nn.Module, metadata: dict[str, Any]) -> Tensor:
+    shape = plan_of(engine).input_shape or usual_input_shape(engine)
+    if shape is None:
+        raise FastbinError(
+            "The model does not tell the shape of its input. Pass one: export(..., example=x)."
+        )
+    size = (metadata.get("preprocessing") or {}).get("size")
+    return torch.zeros([*shape[:2], size, size] if size and len(shape) == 4 else shape)
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g) if attribute.HasField("g") else ()
+
+
+def _readers(graph: onnx.GraphProto) -> Counter[str]:
+    return Counter(
+        [*(name for node in _all_nodes(graph) for name in node.input), *(o.name for o in graph.output)]
+    )
+
+
+def _foldable_norms(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
+    """The BatchNorms of constants that are the only readers of their input, by that input."""
+    readers, constants = _readers(graph), {tensor.name for tensor in graph.initializer}
+    return {
+        node.input[0]: node
+        for node in graph.node
+        if node.op_type == "BatchNormalization"
+        and readers[node.input[0]] == 1
+        and constants >= set(node.input[1:])
+    }
+
+
+def _site(layer: Any, marker: onnx.NodeProto, norm: onnx.NodeProto | None, constants: dict[str, Any]) -> Site:
+    found = _attributes(marker)
+    gain = np.ones(len(layer.weight_codes))
+    bias = None if layer.bias is None else layer.bias.double().numpy()
+    if norm is not None:
+        weight, shift, mean, variance = (
+            numpy_helper.to_array(constants[name]).astype(float) for name in norm.input[1:]
+        )
+        gain = weight / np.sqrt(variance + _attributes(norm).get("epsilon", 1e-5))
+        bias = ((0 if bias is None else bias) - mean) * gain + shift
+    geometry = Geometry(*found["geometry"]) if "geometry" in found else None
+    sizes = found.get("size", []), found.get("output_size", [])
+    return Site(layer, marker.input[0], found["rank"], geometry, *sizes, gain, bias)
+
+
+def _write_out_markers(graph: onnx.GraphProto, engine: nn.Module, qdq: bool) -> None:
+    write = GraphWriter()
+    write_product = ProductWriter(write, qdq)
+    norms, constants = _foldable_norms(graph), {tensor.name: tensor for tensor in graph.initializer}
+    folded = set()
+    for node in graph.node:
+        if node.domain != MARKER_DOMAIN:
+            write.nodes += [] if node.output[0] in folded else [node]
+            continue
+        found = _attributes(node)
+        write.scope = found["module"].decode()
+        module: Any = engine.get_submodule(write.scope)
+        norm = None
+        if node.op_type == VALUES:
+            input_values(write, module, node.input[0], found["rank"], qdq)
+        else:
+            # BatchNorm scales dimension 1, which holds a linear layer's outputs only in a matrix.
+            norm = norms.get(node.output[0]) if "geometry" in found or found["rank"] == 2 else None
+            write_product(_site(module, node, norm, constants))
+        write.rename_last((norm or node).output[0])
+        folded.add((norm or node).output[0])
+    del graph.node[:]
+    graph.node.extend(write.nodes)
+    readers = _readers(graph)
+    del graph.initializer[:]
+    graph.initializer.extend(
+        tensor for name, tensor in (constants | write.constants).items() if readers[name]
+    )
+
+
+def _strip(model: onnx.ModelProto) -> None:
+    """The exporter's notes hold stack traces, and with them this machine's paths."""
+    graph = model.graph
+    del graph.value_info[:]
+    for part in (model, graph, *_all_nodes(graph), *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    standard = [opset for opset in model.opset_import if not opset.domain]
+    del model.opset_import[:]
+    model.opset_import.extend(standard)
+    model.ir_version, model.producer_name = helper.find_min_ir_version_for(standard), "fastbin"
+    model.ClearField("producer_version")
+
+
+def to_onnx(
+    engine: nn.Module, metadata: dict[str, Any], example: Tensor | None, qdq: bool
+) -> onnx.ModelProto:
+    """The graph computes in float32 and has a dynamic batch. This uses the engine up."""
+    example = _example(engine, metadata) if example is None else example
+    if (
+        not isinstance(example, Tensor)
+        or not example.is_floating_point()
+        or example.dim() < 2
+        or not len(example)
+    ):
+        raise FastbinError("The example must be one batch of floats, such as torch.zeros(1, 3, 224, 224).")
+    model = trace(engine.float(), example.detach().to("cpu", torch.float32))
+    _write_out_markers(model.graph, engine, qdq)
+    _strip(model)
+    helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
+    onnx.checker.check_model(model)
+    return model

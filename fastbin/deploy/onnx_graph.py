@@ -1,0 +1,55 @@
+"""Writing ONNX nodes as function calls."""
+
+import hashlib
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+Value = str | np.ndarray | np.generic
+"""The name of a value in the graph, or a constant."""
+
+
+class GraphWriter:
+    """Collects `nodes` in order, and `constants`, of which equal ones are stored once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, onnx.TensorProto] = {}
+        self.scope = ""
+        self._numbers = count()
+
+    def name_of(self, value: Value) -> str:
+        if isinstance(value, str):
+            return value
+        array = np.asarray(value)
+        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()
+        name = f"{array.dtype}_{digest[:16]}"
+        self.constants[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def __call__(self, operator: str, *inputs: Value, **attributes: Any) -> str:
+        """Add a node, and return the name of its output."""
+        name = f"{self.scope}/{operator}_{next(self._numbers)}"
+        self.nodes.append(helper.make_node(operator, map(self.name_of, inputs), [name], name, **attributes))
+        return name
+
+    def rename_last(self, name: str) -> None:
+        self.nodes[-1].output[0] = name
+
+    def choose(self, condition: str, if_true: Callable[[], str], if_false: Callable[[], str]) -> str:
+        """An If node over the float values that the two functions write."""
+        outer, branches = self.nodes, {}
+        for key, write in (("then_branch", if_true), ("else_branch", if_false)):
+            self.nodes = []
+            output = helper.make_tensor_value_info(write(), onnx.TensorProto.FLOAT, None)
+            branches[key] = helper.make_graph(self.nodes, output.name, [], [output])
+        self.nodes = outer
+        return self("If", condition, **branches)
+
+
+def integers(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
