@@ -17,7 +17,7 @@ CAT = voc_object("cat", (1, 1, 20, 10))
 
 @pytest.fixture
 def voc(tmp_path):
-    hand = "<part><name>hand</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></part>"
+    hand = voc_object("hand", (1, 1, 5, 5)).replace("object", "part")
     person = voc_object("person", (11, 21, 40, 48), difficult=1, inner=hand)
     clicked, outside = voc_object("cat", (9, 9, 9, 9)), voc_object("cat", (70, 5, 90, 20))
     return write_voc(

@@ -8,7 +8,7 @@ from torch import Tensor
 VOID = -1
 
 DenseSample = Callable[[], tuple[Tensor, Tensor]]
-"""Reads a uint8 (3, H, W) image and its (H, W) target: int16 classes with VOID, or depths with 0 if missing."""
+"""Reads a uint8 (3, H, W) image and its (H, W) target: int16 classes or VOID; metres, or 0 if missing."""
 
 
 @dataclass(frozen=True)

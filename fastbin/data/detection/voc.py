@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from fastbin.data.detection.annotations import AnnotatedImage, Box, DetectionDataset, annotate
+from fastbin.data.detection.annotations import Box, DetectionDataset, annotate
 from fastbin.data.paired import images_by_stem, naming_file
 from fastbin.errors import FastbinError, unknown_choice
 

@@ -1,0 +1,1 @@
+"""What detection, segmentation and depth share: the backbone, the saved file and the common flags."""

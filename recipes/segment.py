@@ -1,0 +1,29 @@
+"""Semantic segmentation with a DeepLab head: CMIM's transfer task."""
+
+from dataclasses import dataclass
+
+from fastbin.data.dense import open_segmentation
+from fastbin.evaluation.dense.deeplab import Segmenter
+from fastbin.evaluation.dense.training import DenseConfig, train_dense
+from fastbin.evaluation.downstream.task import DEMO
+from fastbin.training import Result, run_recipe, start
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentConfig(DenseConfig):
+    """Train a DeepLab head for segmentation on any backbone, and report mIoU."""
+
+    data: str | None = None
+    """NYUD-v2's folder, or one with SPLIT/images and SPLIT/masks. None runs a short demonstration."""
+    void_label: int | None = 255
+    """The mask value of pixels that are neither trained on nor scored. CamVid's is 11."""
+
+
+def main(config: SegmentConfig) -> Result:
+    process = start(config)
+    dataset = open_segmentation(config.data, config.train_split, config.val_split, config.void_label)
+    return train_dense(config, process, Segmenter, dataset)
+
+
+if __name__ == "__main__":
+    run_recipe(main, SegmentConfig(), demo=DEMO)
