@@ -1,0 +1,1 @@
+"""The papers' figures. Each function returns a matplotlib Figure and touches no global state."""
