@@ -36,25 +36,45 @@ def _is_stage(module: nn.Module) -> bool:
     )
 
 
+def _stages(trunk: nn.Module) -> list[Any]:
+    return [stage for name, stage in trunk.named_children() if name.startswith("layer")]
+
+
+def _is_trunk(module: nn.Module) -> bool:
+    """Whether this is a ResNet's stem followed by stages that can all be rebuilt."""
+    if not {"conv1", "bn1", "layer1"} <= dict(module.named_children()).keys():
+        return False
+    return all(_is_stage(stage) or not list(stage.parameters()) for stage in _stages(module))
+
+
 def formed_layers(model: nn.Module, form: BlockForm) -> set[nn.Module]:
     """The layers whose inputs this form will make fit for a sign."""
     if form.activation == "keep":
         return set()
-    formed = [
-        module for module in model.modules() if type(module) in _FUSED_BLOCK or isinstance(module, Formable)
-    ]
-    return {layer for block in formed for layer in block.children()}
+    modules = list(model.modules())
+    in_trunk = {stage for trunk in filter(_is_trunk, modules) for stage in _stages(trunk)}
+    # Any other block may follow a ReLU that stays.
+    fed_by_form = {
+        block
+        for stage in filter(_is_stage, modules)
+        for block in list(stage.children())[0 if stage in in_trunk else 1 :]
+    }
+    return {
+        layer
+        for block in modules
+        if type(block) in _FUSED_BLOCK or isinstance(block, Formable)
+        for name, layer in block.named_children()
+        if name != "conv1" or block in fed_by_form
+    }
 
 
 def stem_layers(model: nn.Module) -> set[nn.Module]:
-    """Every layer of a ResNet's stem, which may be several convolutions deep."""
-    trunks = [module for module in model.modules() if _is_trunk(module)]
-    return {layer for trunk in trunks for layer in trunk.get_submodule("conv1").modules()}
-
-
-def _is_trunk(module: nn.Module) -> bool:
-    children = dict(module.named_children())
-    return {"conv1", "bn1", "layer1"} <= children.keys() and _is_stage(children["layer1"])
+    """Every layer of a ResNet's stem, which may be several convolutions deep and pool with one more."""
+    trunks = filter(_is_trunk, model.modules())
+    parts = [
+        part for trunk in trunks for name, part in trunk.named_children() if name in ("conv1", "maxpool")
+    ]
+    return {layer for part in parts for layer in part.modules()}
 
 
 def formed_activation(form: BlockForm, current: nn.Module, like: nn.Conv2d) -> nn.Module:
@@ -113,8 +133,11 @@ def _rebuild_block(block: Any, scheme: Scheme) -> None:
 
 def _rebuild_trunk(trunk: Any, form: BlockForm) -> None:
     if form.activation != "keep":
-        name = "act1" if hasattr(trunk, "act1") else "relu"
-        setattr(trunk, name, nn.Hardtanh() if form.activation == "hardtanh" else nn.Identity())
+        activation = nn.Hardtanh if form.activation == "hardtanh" else nn.Identity
+        setattr(trunk, "act1" if hasattr(trunk, "act1") else "relu", activation())
+        pool = getattr(trunk, "maxpool", None)
+        if isinstance(pool, nn.Sequential) and isinstance(pool[0], nn.Conv2d):
+            pool[-1] = activation()
     if type(trunk) is timm_resnet.ResNet:
         trunk.__class__ = blocks.ResNet
         trunk.head_norm = None
@@ -132,14 +155,12 @@ def apply_block_form(model: nn.Module, scheme: Scheme) -> None:
     residual: list[Any] = [module for module in modules if type(module) in _FUSED_BLOCK]
     for block in residual:
         _rebuild_block(block, scheme)
+    for module in modules:
+        if isinstance(module, Formable):
+            module.take_form(scheme.block)
     if residual and scheme.placement == "outputs" and scheme.activation is not None:
         last = residual[-1]
         conv = getattr(last, f"conv{last.depth}")
         quantizer = input_quantizer(scheme.activation, conv.out_channels)
-        last.output_quantizer = quantizer.to(
-            conv.weight.device, torch.promote_types(conv.weight.dtype, torch.float32)
-        )
-        quantizer.train(last.training)
-    for module in modules:
-        if isinstance(module, Formable):
-            module.take_form(scheme.block)
+        dtype = torch.promote_types(conv.weight.dtype, torch.float32)
+        last.output_quantizer = quantizer.to(conv.weight.device, dtype).train(last.training)

@@ -60,7 +60,7 @@ class _Unit(NamedTuple):
 
 
 class ResidualBlock(Chained):
-    """Unit i is `conv{i}`, `bn{i}`, the shortcut `skips[i - 1]` times `gate{i}` if there is one, and `act{i}`."""
+    """Unit i is `conv{i}`, `bn{i}`, the shortcut `skips[i - 1]` (times `gate{i}`, if any) and `act{i}`."""
 
     depth: ClassVar[int]
     skips: tuple[str | None, ...]

@@ -1,42 +1,68 @@
 """Turning a float model into a quantized one, in place."""
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
 
 from fastbin.errors import FastbinError
-from fastbin.layers import quantize_layer
+from fastbin.layers import quantize_layer, quantized_layers
 from fastbin.layers.output_scale import OutputScale
 from fastbin.models.block_forms import apply_block_form
-from fastbin.models.plan import Plan, make_plan
+from fastbin.models.bypass import add_bypass
+from fastbin.models.plan import LayerPlan, Plan, make_plan
 from fastbin.models.probe import probe
 from fastbin.schemes import Scheme, get_scheme
 
 Model = TypeVar("Model", bound=nn.Module)
+_FLOAT = get_scheme("float")
 
 
 def plan_of(model: nn.Module) -> Plan:
     """How the model was converted. One that never was has the plan of the float scheme."""
-    return getattr(model, "fastbin_plan", None) or Plan(get_scheme("float"))
+    return getattr(model, "fastbin_plan", None) or Plan(_FLOAT)
+
+
+def current_plan(model: nn.Module) -> Plan:
+    """`plan_of`, with the layers that were quantized or replaced by hand as they are now."""
+    plan = plan_of(model)
+    if not plan.layers and any(plan_of(part).layers for part in model.modules()):
+        return plan  # its parts were converted one by one, and only its own code can do that again
+    return replace(
+        plan, layers={name: LayerPlan.of(layer) for name, layer in quantized_layers(model).items()}
+    )
+
+
+def check_trainable(model: nn.Module) -> None:
+    if any(getattr(part, "fastbin_kind", None) == "packed" for part in model.modules()):
+        raise FastbinError("A packed model is for inference. Use the run's model.safetensors here.")
 
 
 def _call_every_layer(model: nn.Module) -> None:
-    # Unless told otherwise, timm's BEiT, EVA and SwinV2 attention read `qkv.weight` and never call the layer.
+    """Turn off the short cuts that read a layer's weight in place of calling it."""
+    module: Any
     for module in model.modules():
-        if hasattr(module, "qkv_bias_separate"):
-            module.qkv_bias_separate = True  # type: ignore[assignment]
+        if hasattr(module, "qkv_bias_separate"):  # timm's BEiT, EVA and SwinV2 attention
+            module.qkv_bias_separate = True
+        elif isinstance(module, nn.TransformerEncoderLayer):  # its fused path in evaluation
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
 
 
 def apply_plan(model: Model, plan: Plan) -> Model:
     if not plan.layers:
         return model
-    _call_every_layer(model)
     layers = dict(model.named_modules())
-    apply_block_form(model, plan.scheme)
+    if plan.scheme != _FLOAT:  # or else its layers were quantized by hand
+        _call_every_layer(model)
+        apply_block_form(model, plan.scheme)
     for name, wanted in plan.layers.items():
         layer = quantize_layer(layers[name], wanted.weight, wanted.activation)
         if wanted.output_scale is not None:
             layer.output_scale = layer.adopt(OutputScale(len(layer.weight), *wanted.output_scale))
+        if wanted.bypass:
+            add_bypass(layer)
     model.fastbin_plan = plan  # type: ignore[assignment]
     return model
 
@@ -48,9 +74,11 @@ def quantize(model: Model, scheme: str | Scheme, example: Any = None) -> Model:
     them; it is needed only if the model takes neither timm's input size for it nor a 224 px image.
     """
     scheme = get_scheme(scheme)
+    check_trainable(model)
     if plan_of(model).layers:
         raise FastbinError(
-            f"The model is already quantized as {plan_of(model).scheme.name}. fastbin.set_bits changes its bit widths."
+            f"The model is already quantized as {plan_of(model).scheme.name}. "
+            "fastbin.set_bits changes its bit widths."
         )
     if scheme.is_float and not scheme.overrides:
         return model

@@ -1,5 +1,6 @@
-"""Model files: safetensors, with a JSON header that says how to rebuild the model. docs/files.md has the format."""
+"""Model files: safetensors with a JSON header that says how to rebuild the model. See docs/files.md."""
 
+import copy
 import json
 import os
 import tempfile
@@ -10,14 +11,16 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import timm
 import torch
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
-from fastbin.models.conversion import apply_plan, plan_of
-from fastbin.models.factory import WEIGHT_ARGUMENTS, Architecture, check_model_name, create_model
+from fastbin.layers import quantized_layers
+from fastbin.models.architecture import build, find_architecture
+from fastbin.models.conversion import apply_plan, check_trainable, current_plan, plan_of
+from fastbin.models.factory import WEIGHT_ARGUMENTS, Architecture, check_model_name
 from fastbin.models.plan import Plan
-from fastbin.models.probe import usual_input_shape
 
 FORMAT_VERSION = 1
 RUN_MODEL = "model.safetensors"
@@ -38,72 +41,29 @@ class ModelFile:
 
 
 def is_saved(source: str | PathLike[str]) -> bool:
-    """Whether `source` means a file or run folder, and not a model's name."""
-    path = Path(source)
-    if isinstance(source, PathLike) or path.suffix == ".safetensors" or path.is_file():
+    """Whether `source` means a file or run folder, and not a model's name. ./resnet18 is always a path."""
+    if isinstance(source, PathLike) or source.endswith(".safetensors"):
         return True
-    return (path / RUN_MODEL).is_file() or (os.sep in str(source) and ":" not in str(source)[2:])
+    if Path(source).name == source and timm.is_model(source):
+        return False
+    # A colon after the drive letter marks timm's hf-hub:owner/name.
+    return Path(source).exists() or (os.sep in source and ":" not in source[2:])
 
 
-def build(architecture: Architecture, plan: Plan) -> nn.Module:
-    """The converted model with fresh weights. The random state stays as it is."""
-    with torch.random.fork_rng(devices=[]):
-        return apply_plan(create_model(architecture.name, **architecture.arguments), plan)
-
-
-def _shapes(model: nn.Module) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key, tensor in model.state_dict().items()}
-
-
-def _architecture(model: nn.Module, plan: Plan) -> Architecture | None:
-    """The timm call that gives this model, if building it shows that there is one."""
-    known: Architecture | None = getattr(model, "fastbin_architecture", None)
-    config = getattr(model, "pretrained_cfg", None) or {}
-    if known is None and "architecture" not in config:
-        return None
-    if known is None:
-        shape = usual_input_shape(model)
-        name = ".".join(filter(None, (config["architecture"], config.get("tag"))))
-        guess = Architecture(name, {"in_chans": shape[1]} if shape else {})
-    else:
-        guess = known
-    # reset_classifier may have changed these since.
-    arguments = {
-        **guess.arguments,
-        **({"num_classes": model.num_classes} if hasattr(model, "num_classes") else {}),
-    }
-    pool = getattr(model, "global_pool", None)
-    pool = getattr(pool, "pool_type", pool)
-    for extra in ({}, {"global_pool": pool}):
-        try:
-            candidate = Architecture(guess.name, json.loads(json.dumps({**arguments, **extra})))
-            rebuilt = build(candidate, plan)
-        except (
-            TypeError,
-            KeyError,
-            AssertionError,
-            FastbinError,
-        ):  # arguments that are code, or changed layers
-            continue
-        same_pool = repr(getattr(rebuilt, "global_pool", None)) == repr(getattr(model, "global_pool", None))
-        if (
-            same_pool
-            and _shapes(rebuilt) == _shapes(model)
-            and (known is not None or repr(rebuilt) == repr(model))
-        ):
-            return candidate
-    return None
+def unwrapped(model: Any) -> nn.Module:
+    """The model inside torch.compile's and the data-parallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
 def describe(model: nn.Module, metadata: dict[str, Any] | None = None) -> ModelFile:
     """All that a file holds of this model. A loaded model keeps its metadata unless other is given."""
-    while hasattr(model, "_orig_mod") or isinstance(
-        model, nn.DataParallel | nn.parallel.DistributedDataParallel
-    ):
-        model = getattr(model, "_orig_mod", None) or model.module  # type: ignore[assignment]
-    plan = plan_of(model)
+    model = unwrapped(model)
+    check_trainable(model)
+    plan = current_plan(model)
     metadata = getattr(model, "metadata", {}) if metadata is None else metadata
-    return ModelFile(_architecture(model, plan), plan, model.state_dict(), metadata, {})
+    return ModelFile(find_architecture(model, plan), plan, model.state_dict(), metadata, {})
 
 
 def write_atomically(path: str | PathLike[str], content: bytes) -> None:
@@ -122,20 +82,23 @@ def write_atomically(path: str | PathLike[str], content: bytes) -> None:
 
 
 def write_model_file(file: ModelFile, path: str | PathLike[str]) -> None:
-    architecture = file.architecture and asdict(file.architecture)
     header = {
         "version": FORMAT_VERSION,
         "kind": file.kind,
-        "architecture": architecture,
+        "architecture": file.architecture and asdict(file.architecture),
         "plan": asdict(file.plan),
+        "metadata": file.metadata,
     }
+    try:
+        text = json.dumps(header, separators=(",", ":"))
+    except TypeError as error:
+        raise FastbinError(f"Metadata and quantizer options must be JSON: {error}.") from error
     tensors = {**file.state, **{_EXTRA_PREFIX + key: tensor for key, tensor in file.extra.items()}}
     # Copies, since safetensors takes neither channels-last nor shared tensors.
     dense = {
         key: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, t in tensors.items()
     }
-    text = json.dumps({**header, "metadata": file.metadata}, separators=(",", ":"))
     write_atomically(path, safetensors.torch.save(dense, {_HEADER_KEY: text}))
 
 
@@ -162,7 +125,8 @@ def read_model_file(source: str | PathLike[str]) -> ModelFile:
         header = json.loads(text)
         if header["version"] > FORMAT_VERSION:
             raise FastbinError(
-                f"{path} has format version {header['version']}, and this fastbin reads up to {FORMAT_VERSION}. Upgrade it."
+                f"{path} has format version {header['version']}, "
+                f"and this fastbin reads up to {FORMAT_VERSION}. Upgrade fastbin."
             )
         architecture = header["architecture"] and Architecture(**header["architecture"])
         if architecture:
@@ -182,30 +146,46 @@ def skeleton(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
     if into is None:
         if file.architecture is None:
             raise FastbinError(
-                "This file holds a model that timm cannot build. Pass a float one: fastbin.load(path, into=MyModel())."
+                "This file holds a model that timm cannot build. "
+                "Pass a float one: fastbin.load(path, into=MyModel())."
             )
         return build(file.architecture, file.plan)
     if missing := file.plan.layers.keys() - dict(into.named_modules()).keys():
         raise FastbinError(
             f"The file is of another model: {type(into).__name__} has no layer {min(missing)}."
         )
-    return into if plan_of(into).layers else apply_plan(into, file.plan)
-
-
-def restore(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
-    if file.kind != "trainable":
+    if not quantized_layers(into):
+        return apply_plan(into, file.plan)
+    # The state shows which quantizers it is for, but not which form the blocks had.
+    saved, own = file.plan.scheme, plan_of(into).scheme
+    if (saved.block, saved.placement) != (own.block, own.placement):
         raise FastbinError(
-            f"This is a {file.kind} file, which is for inference. Use the run's {RUN_MODEL} here."
+            f"The file's scheme ({saved.name}) has another block form or placement than the model's "
+            f"({own.name}). Pass a float model as `into`."
         )
-    model = skeleton(file, into)
-    if into is None and any(tensor.dtype == torch.float64 for tensor in file.state.values()):
-        model.double()
+    return into
+
+
+def _filled(model: nn.Module, file: ModelFile) -> nn.Module:
     try:
         model.load_state_dict(file.state)
     except RuntimeError as error:
         raise FastbinError(f"The file does not fit the model. {error}") from error
     model.metadata = file.metadata  # type: ignore[assignment]
     return model.eval()
+
+
+def restore(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
+    """The file's model. If the file does not fit `into`, that is left as it was."""
+    if file.kind != "trainable":
+        raise FastbinError(
+            f"This is a {file.kind} file, which is for inference. Use the run's {RUN_MODEL} here."
+        )
+    if into is not None:
+        _filled(skeleton(file, copy.deepcopy(into)), file)
+        return _filled(skeleton(file, into), file)
+    is_wide = any(tensor.dtype == torch.float64 for tensor in file.state.values())
+    return _filled(skeleton(file).double() if is_wide else skeleton(file), file)
 
 
 def save(

@@ -10,7 +10,7 @@ from fastbin.schemes import BlockForm
 
 
 class PlainUnit(Chained, Formable):
-    """With `pool`, a 2x2 max-pool stands before BatchNorm. A gated form adds a shortcut where the shape is kept."""
+    """With `pool`, a 2x2 max-pool precedes BatchNorm. A gated form adds a shortcut if the width is kept."""
 
     gate: nn.Parameter | None
 

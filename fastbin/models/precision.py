@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
+from fastbin.models.conversion import check_trainable
 from fastbin.models.probe import evaluating
 from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange, WeightQuantizer
+from fastbin.quantizers.minmax import RangedInput
 from fastbin.quantizers.spec import check_bits
 
 Kind = TypeVar("Kind", bound=nn.Module)
@@ -18,6 +20,10 @@ Kind = TypeVar("Kind", bound=nn.Module)
 
 def modules_of(model: nn.Module, kind: type[Kind]) -> list[Kind]:
     return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def _input_ranges(model: nn.Module) -> list[RunningRange]:
+    return [quantizer.range for quantizer in modules_of(model, RangedInput)]
 
 
 @contextmanager
@@ -76,7 +82,7 @@ def full_precision(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def frozen_ranges(model: nn.Module) -> Iterator[None]:
     """Keep the activation ranges as they are, in training mode too."""
-    with _setting(modules_of(model, RunningRange), "mode", "frozen"):
+    with _setting(_input_ranges(model), "mode", "frozen"):
         yield
 
 
@@ -86,7 +92,7 @@ def observe_ranges(model: nn.Module) -> Iterator[None]:
 
     Binary and DoReFa layers stay quantized: in float they would compute something else altogether.
     """
-    ranges = modules_of(model, RunningRange)
+    ranges = _input_ranges(model)
     for running in ranges:
         running.clear()
     approximating = [quantizer for quantizer in modules_of(model, Quantizer) if quantizer.approximates]
@@ -94,31 +100,31 @@ def observe_ranges(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _images_of(batch: Any, number: int) -> Tensor:
+    if isinstance(batch, Mapping):
+        batch = batch.get("images")
+    elif isinstance(batch, tuple | list) and batch:
+        batch = batch[0]
+    if not (isinstance(batch, Tensor) and batch.is_floating_point() and batch.isfinite().all()):
+        raise FastbinError(f"Calibration batch {number} is not a tensor of finite, normalised floats.")
+    return batch
+
+
 def calibrate(model: nn.Module, batches: Iterable[Any]) -> nn.Module:
     """Set the activation ranges from batches of images, or of (images, labels). Nothing else changes."""
     if isinstance(batches, Tensor):
         raise FastbinError("calibrate takes an iterable of batches. For one batch, pass [images].")
-    ranges = modules_of(model, RunningRange)
-    before = [running.state.clone() for running in ranges]
-    parameter, count = next(model.parameters()), 0
+    check_trainable(model)
+    before = {running: running.state.clone() for running in _input_ranges(model)}
+    parameter, number = next(model.parameters()), 0
     try:
         with evaluating(model), observe_ranges(model):
-            for batch in batches:
-                images = (
-                    batch["images"]
-                    if isinstance(batch, Mapping)
-                    else batch
-                    if isinstance(batch, Tensor)
-                    else batch[0]
-                )
-                if not images.is_floating_point() or not images.isfinite().all():
-                    raise FastbinError(f"Calibration batch {count} is not made of finite, normalised floats.")
-                model(images.to(parameter))
-                count += 1
-        if count == 0:
+            for number, batch in enumerate(batches, start=1):
+                model(_images_of(batch, number).to(parameter))
+        if number == 0:
             raise FastbinError("calibrate was given no batches.")
     except BaseException:
-        for running, state in zip(ranges, before, strict=True):
+        for running, state in before.items():
             running.state.copy_(state)
         raise
     return model

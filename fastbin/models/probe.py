@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastbin.errors import FastbinError
@@ -16,11 +19,19 @@ from fastbin.ops.backend import use_backend
 
 WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 _NORMS = {"batch_norm", "layer_norm", "group_norm", "rms_norm", "instance_norm"}
-_PRODUCTS = {"linear", "conv2d", "matmul", "einsum", "multi_head_attention_forward"}
+_PRODUCTS = {"linear", "conv2d", "matmul", "einsum", "embedding", "multi_head_attention_forward"}
 _REARRANGEMENTS = {
     "view", "reshape", "permute", "transpose", "flatten", "unflatten", "contiguous", "squeeze", "unsqueeze",
-    "roll", "__getitem__", "dropout", "to",
+    "roll", "__getitem__", "dropout", "to", "t",
 }  # fmt: skip
+
+
+class Origin(IntEnum):
+    """What a tensor was made from. A mixture counts as the highest of its parts."""
+
+    CONSTANTS = 0
+    IMAGE = 1
+    FEATURES = 2
 
 
 @dataclass
@@ -29,41 +40,71 @@ class LayerUse:
 
     outputs: list[torch.Size] = field(default_factory=list)
     """The shape of its output at each call."""
+    origin: Origin = Origin.CONSTANTS
+    """Of its input."""
     centred_input: bool = True
     """Whether its input always came straight from a normalisation or from a hardtanh around 0."""
+    clipped_input: bool = True
+    """Whether it always came from such a hardtanh, which marks a net that was built for signs."""
     normalized_output: bool = False
     """Whether its output went straight into a normalisation, which makes its size irrelevant."""
     weight_read: bool = False
     """Whether another module multiplied by its weight without calling it."""
 
 
+@dataclass(frozen=True)
+class _Trace:
+    """What is known of a tensor. The defaults are safe for one whose making was not seen."""
+
+    origin: Origin = Origin.FEATURES
+    centred: bool = False
+    clipped: bool = False
+    output_of: nn.Module | None = None
+    weight_of: nn.Module | None = None
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
 class _Tracker(TorchFunctionMode):
-    def __init__(self, layers: list[nn.Module]) -> None:
+    """Follows tensors through the operations between a model's layers."""
+
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
         super().__init__()
-        self.uses = {layer: LayerUse() for layer in layers}
+        self.uses = {layer: LayerUse() for layer in model.modules() if isinstance(layer, WEIGHTED)}
         self.order: list[nn.Module] = []
         self.depth = 0
-        self.centred, self.producer, self.owner = (
-            WeakIdKeyDictionary(),
-            WeakIdKeyDictionary(),
-            WeakIdKeyDictionary(),
-        )
-        for layer in layers:
+        self.traces = WeakIdKeyDictionary()
+        for tensor in chain(model.parameters(), model.buffers()):
+            self.traces[tensor] = _Trace(Origin.CONSTANTS)
+        for tensor in _tensors(inputs):
+            self.traces[tensor] = _Trace(Origin.IMAGE)
+        for layer in self.uses:
             if (weight := layer._parameters.get("weight")) is not None:
-                self.owner[weight] = layer
+                self.traces[weight] = _Trace(Origin.CONSTANTS, weight_of=layer)
 
-    def enter_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+    def trace(self, tensor: Tensor) -> _Trace:
+        trace = self.traces.get(tensor, _Trace())
+        # Something else may have been written into the tensor that this one is a view of.
+        base = self.traces.get(tensor._base, trace) if tensor._base is not None else trace
+        return replace(trace, origin=max(trace.origin, base.origin))
+
+    def enter_layer(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
         self.depth += 1
-        self.uses[layer].centred_input &= (
-            bool(args) and isinstance(args[0], Tensor) and args[0] in self.centred
-        )
         self.order.append(layer)
+        use, trace = self.uses[layer], next(map(self.trace, _tensors((args, kwargs))), _Trace())
+        use.origin = max(use.origin, trace.origin)
+        use.centred_input &= trace.centred
+        use.clipped_input &= trace.clipped
 
     def leave_layer(self, layer: nn.Module, _: Any, output: Any) -> None:
-        self.depth -= 1
+        use = self.uses[layer]
         if isinstance(output, Tensor):
-            self.uses[layer].outputs.append(output.shape)
-            self.producer[output] = layer
+            use.outputs.append(output.shape)
+            origin = Origin.FEATURES if use.origin > Origin.CONSTANTS else Origin.CONSTANTS
+            self.traces[output] = _Trace(origin, output_of=layer)
+        self.depth -= 1
 
     def __torch_function__(
         self,
@@ -73,42 +114,42 @@ class _Tracker(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        tensors = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, Tensor)]
-        if self.depth == 0 and tensors:
-            self._note(
-                getattr(function, "__name__", ""), tensors, result, [*args[1:], *(kwargs or {}).values()]
-            )
+        name = getattr(function, "__name__", "")
+        if self.depth == 0 and (results := _tensors(args[0] if name == "__setitem__" else result)):
+            arguments = [*args, *(kwargs or {}).values()]
+            trace = self._follow(name, arguments)
+            for tensor in results:
+                self.traces[tensor] = trace
+                if tensor._base is not None and name.endswith("_") and name != "__getitem__":
+                    origin = max(trace.origin, self.trace(tensor._base).origin)
+                    self.traces[tensor._base] = _Trace(origin)
         return result
 
-    def _note(self, name: str, tensors: list[Tensor], result: Any, options: list[Any]) -> None:
+    def _follow(self, name: str, arguments: list[Any]) -> _Trace:
+        """Note what this operation shows of the layers, and return the trace of its result."""
+        traces = [self.trace(tensor) for tensor in _tensors(arguments)] or [_Trace(Origin.CONSTANTS)]
+        first, origin = traces[0], max(trace.origin for trace in traces)
         if name in _PRODUCTS:
-            for layer in filter(None, map(self.owner.get, tensors)):
-                self.uses[layer].weight_read = True
-        if not isinstance(result, Tensor):
-            return
-        producer, centred = self.producer.pop(tensors[0], None), tensors[0] in self.centred
-        if producer is not None and result is not tensors[0]:
-            self.producer[tensors[0]] = producer
-        if name in _NORMS and producer is not None:
-            self.uses[producer].normalized_output = True
-        if producer is not None and (name in _REARRANGEMENTS or "pool2d" in name):
-            self.producer[result] = producer
-        if (
-            name in _NORMS
-            or (name == "hardtanh" and options[:1] != [0.0])
-            or (centred and name in _REARRANGEMENTS)
-        ):
-            self.centred[result] = True
-        else:
-            self.centred.pop(result, None)  # an activation may work in place
+            for trace in traces:
+                if trace.weight_of is not None:
+                    self.uses[trace.weight_of].weight_read = True
+            return _Trace(Origin.FEATURES if origin > Origin.CONSTANTS else origin)
+        if name in _REARRANGEMENTS:
+            return replace(first, origin=origin)
+        if name in _NORMS and first.output_of is not None:
+            self.uses[first.output_of].normalized_output = True
+        clipped = name == "hardtanh" and arguments[1:2] != [0.0]  # ReLU6 is a hardtanh from 0
+        output_of = first.output_of if "pool2d" in name else None
+        return _Trace(origin, name in _NORMS or clipped, clipped, output_of)
 
 
 @dataclass
 class Probe:
     uses: dict[nn.Module, LayerUse]
     order: list[nn.Module]
+    """The layers as they were called."""
     shape: list[int] | None
-    """The shape of the example, if that was one tensor of real numbers."""
+    """The shape of the example for one sample, if that was one tensor of real numbers."""
     batch_size: int
 
 
@@ -126,20 +167,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def fixed_image_size(model: nn.Module) -> list[int] | None:
+    """The height and width that a transformer's patch embedding was built for."""
+    sizes = (getattr(module, "img_size", None) for module in model.modules())
+    return next((list(size) for size in sizes if isinstance(size, tuple | list) and len(size) == 2), None)
+
+
 def usual_input_shape(model: nn.Module) -> list[int] | None:
     """The shape of one input, as far as the model tells."""
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)), None)
     config = getattr(model, "pretrained_cfg", None) or {}
-    if first is None or (isinstance(first, nn.Linear) and not config):
-        return first and [1, first.in_features]  # type: ignore[list-item, return-value]
+    if first is None:
+        return None
+    if isinstance(first, nn.Linear) and not config:
+        return [1, first.in_features]
     channels, *size = config.get("input_size", (3, 224, 224))
-    sized = (getattr(module, "img_size", None) for module in model.modules())
-    size = next((list(pair) for pair in sized if isinstance(pair, tuple | list) and len(pair) == 2), size)
-    return [
-        1,
-        getattr(model, "in_chans", first.in_channels if isinstance(first, nn.Conv2d) else channels),
-        *size,
-    ]
+    channels = getattr(model, "in_chans", first.in_channels if isinstance(first, nn.Conv2d) else channels)
+    return [1, channels, *(fixed_image_size(model) or size)]
 
 
 def probe(model: nn.Module, example: Any = None) -> Probe | None:
@@ -149,35 +193,23 @@ def probe(model: nn.Module, example: Any = None) -> Probe | None:
     The model's state and the random state stay as they are.
     """
     parameter = next(model.parameters(), None)
-    shape = usual_input_shape(model) if example is None else example
-    if parameter is None or shape is None:
+    inputs = usual_input_shape(model) if example is None else example
+    if parameter is None or inputs is None:
         return None
-    inputs = shape
-    if isinstance(shape, list | torch.Size):
-        inputs = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(parameter)
-    tracker = _Tracker([module for module in model.modules() if isinstance(module, WEIGHTED)])
-    with ExitStack() as stack:
+    if isinstance(inputs, list | torch.Size) and all(isinstance(side, int) for side in inputs):
+        inputs = torch.randn(inputs, generator=torch.Generator().manual_seed(0), device="cpu").to(parameter)
+    tracker = _Tracker(model, inputs)
+    with ExitStack() as hooks, torch.random.fork_rng(devices=[]):
         for layer in tracker.uses:
-            stack.enter_context(layer.register_forward_pre_hook(tracker.enter_layer))
-            stack.enter_context(layer.register_forward_hook(tracker.leave_layer))
-        for context in (
-            torch.random.fork_rng(devices=[]),
-            evaluating(model),
-            unfused(),
-            use_backend("torch"),
-            tracker,
-        ):
-            stack.enter_context(context)
+            hooks.enter_context(layer.register_forward_pre_hook(tracker.enter_layer, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_hook(tracker.leave_layer))
         try:
-            model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-        except Exception as error:
+            with evaluating(model), unfused(), use_backend("torch"), tracker:
+                model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+        except Exception as error:  # whatever the model's own code raises
             if example is None:
                 return None
             raise FastbinError(f"The model does not run on the example: {error}") from error
-    is_plain = isinstance(inputs, Tensor) and inputs.is_floating_point()
-    return Probe(
-        tracker.uses,
-        tracker.order,
-        [1, *inputs.shape[1:]] if is_plain else None,
-        len(inputs) if is_plain else 1,
-    )
+    if isinstance(inputs, Tensor) and inputs.is_floating_point():
+        return Probe(tracker.uses, tracker.order, [1, *inputs.shape[1:]], len(inputs))
+    return Probe(tracker.uses, tracker.order, None, 1)

@@ -7,9 +7,11 @@ from typing import Any
 from torch import nn
 
 from fastbin.layers import QuantLayer
+from fastbin.layers.modules import obstacle
 from fastbin.models.conversion import plan_of
+from fastbin.models.plan import why_not_run
 from fastbin.models.precision import full_precision, modules_of
-from fastbin.models.probe import WEIGHTED, LayerUse, probe
+from fastbin.models.probe import WEIGHTED, LayerUse, fixed_image_size, probe
 from fastbin.quantizers import Quantizer, RunningRange
 from fastbin.schemes.names import FLOAT_BITS
 
@@ -35,7 +37,7 @@ class LayerSummary:
         return (self.weights * self.weight_bits + 7) // 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary:
     scheme: str
     layers: list[LayerSummary]
@@ -47,7 +49,7 @@ class Summary:
         """Bytes of all parameters, with the weights packed."""
         return sum(layer.size for layer in self.layers) + self.other_parameters * FLOAT_BITS // 8
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = [("layer", "W", "A", "weights", "KiB", "MMAC", "note")]
         for layer in self.layers:
             macs = "-" if layer.macs is None else f"{layer.macs / 1e6:,.2f}"
@@ -61,9 +63,8 @@ class Summary:
             for row in rows
         ]
         quantized = [layer for layer in self.layers if layer.is_quantized]
-        lines.append(
-            f"{self.scheme}: {len(quantized)} of {len(self.layers)} layers quantized, {self.size / 1e6:.2f} MB packed"
-        )
+        count = f"{len(quantized)} of {len(self.layers)} layers quantized"
+        lines.append(f"{self.scheme}: {count}, {self.size / 1e6:.2f} MB packed")
         if total := sum(layer.macs or 0 for layer in self.layers):
             share = sum(layer.macs or 0 for layer in quantized) / total
             shape = "x".join(map(str, self.input_shape[1:])) if self.input_shape else "example"
@@ -78,11 +79,12 @@ def _bits(quantizer: Quantizer | None, runs: bool) -> int:
 
 
 def _note(layer: QuantLayer, use: LayerUse | None) -> str:
-    if use is not None and not use.outputs:
-        return "its weight is used without calling it" if use.weight_read else "it is not called"
+    if reason := why_not_run(use):
+        return reason
     inputs, weights = layer.input_quantizer, layer.weight_quantizer
     notes = {
         "input standardised": inputs is not None and inputs.standardize,
+        "bypass": hasattr(layer, "bypass"),
         "unit gain": weights is not None and weights.gain is not None,
         "not calibrated": inputs is not None
         and not all(r.is_calibrated for r in modules_of(inputs, RunningRange)),
@@ -90,29 +92,34 @@ def _note(layer: QuantLayer, use: LayerUse | None) -> str:
     return ", ".join(note for note, applies in notes.items() if applies)
 
 
+def _macs(layer: Any, use: LayerUse, weights: int) -> int:
+    channels = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+    spread = prod(layer.stride) if getattr(layer, "transposed", False) else 1
+    return sum(map(prod, use.outputs)) * weights // (channels * spread)
+
+
 def summary(model: nn.Module, example: Any = None) -> Summary:
     """Per layer: bits, size and operations, or why it stayed float. The model is run once to check this."""
     plan = plan_of(model)
     with full_precision(model):
-        seen = probe(model, plan.input_shape if example is None else example)
+        # A transformer's size may have been changed since it was converted.
+        seen = probe(model, example if example is not None or fixed_image_size(model) else plan.input_shape)
     rows = []
     for name, layer in model.named_modules():
-        if not isinstance(layer, WEIGHTED):
+        own = [tensor for key, tensor in layer.named_parameters(recurse=False) if "weight" in key]
+        if not isinstance(layer, WEIGHTED) and not any(tensor.squeeze().dim() > 1 for tensor in own):
             continue
-        use = seen.uses[layer] if seen else None
-        weights = sum(
-            parameter.numel() for key, parameter in layer.named_parameters(recurse=False) if "weight" in key
-        )
+        use = seen.uses.get(layer) if seen else None
+        weights = sum(tensor.numel() for tensor in own)
         macs = None
-        if use is not None and use.outputs and seen is not None:
-            outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
-            macs = sum(prod(shape) for shape in use.outputs) * weights // outputs // seen.batch_size  # type: ignore[operator]
+        if seen and use and use.outputs:
+            macs = _macs(layer, use, weights) // seen.batch_size
         if isinstance(layer, QuantLayer):
             runs = use is None or bool(use.outputs)
             bits = _bits(layer.weight_quantizer, runs), _bits(layer.input_quantizer, runs)
             rows.append(LayerSummary(name, *bits, weights, macs, _note(layer, use)))
         else:
-            reason = plan.kept_float.get(name, "added after conversion" if plan.layers else "")
+            reason = plan.kept_float.get(name) or obstacle(layer) or ("added later" if plan.layers else "")
             rows.append(LayerSummary(name, FLOAT_BITS, FLOAT_BITS, weights, macs, reason))
     others = sum(parameter.numel() for parameter in model.parameters()) - sum(row.weights for row in rows)
     return Summary(plan.scheme.name, rows, others, seen.shape if seen else None)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
 from fastbin.models.precision import modules_of
 from fastbin.quantizers import InputQuantizer, Quantizer
@@ -11,6 +12,8 @@ from fastbin.quantizers import InputQuantizer, Quantizer
 @torch.no_grad()
 def start_epoch(model: nn.Module, epoch: float, epochs: float) -> None:
     """Sharpen the surrogate gradients (IR-Net, RBNN) and rotate RBNN's weights. Epochs count from 0."""
+    if epochs <= 0 or not 0 <= epoch <= epochs:
+        raise FastbinError(f"There is no epoch {epoch} in a run of {epochs}.")
     for quantizer in modules_of(model, InputQuantizer):
         quantizer.start_epoch(epoch, epochs)
     for layer in quantized_layers(model).values():

@@ -12,8 +12,12 @@ from fastbin.ops.quantize import Encoded, Encoding, encode_tensor, fake_quantize
 from fastbin.ops.weights import FilterRule, QuantizedWeight, quantize_weight
 from fastbin.quantizers.spec import QuantizerSpec
 
+_VARIANCE_FLOOR = 1e-5  # as in a normalisation layer: rounding noise on a constant must not be magnified
+
 
 class Quantizer(nn.Module):
+    """Its `signature` buffer stands for its spec, so that the state of another quantizer is refused."""
+
     adjustable: ClassVar[bool] = False
     """Whether the bit width can change after construction."""
     approximates: ClassVar[bool] = False
@@ -38,8 +42,9 @@ class Quantizer(nn.Module):
         saved = state.get(prefix + "signature")
         if saved is not None and not self.signature.is_meta and int(saved) != int(self.signature):
             raise FastbinError(
-                f"{prefix[:-1]} is a {self.spec.bits}-bit {self.spec.kind} quantizer, and this state was saved from "
-                "another. Use fastbin.load for the saved scheme, or fastbin.models.open_model to change it."
+                f"{prefix[:-1]} is a {self.spec.bits}-bit {self.spec.kind} quantizer, and this state was "
+                "saved from another. Use fastbin.load for the saved scheme, or fastbin.models.open_model "
+                "to change it."
             )
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
@@ -87,7 +92,7 @@ class InputQuantizer(Quantizer):
         centred = x - x.mean(dimensions, keepdim=True, dtype=widened(x.new_empty(0)).dtype)
         count = x.shape[1:].numel() if x.dim() == 4 else x.shape[-1]
         variance = centred.square().sum(dimensions, keepdim=True) / max(count - 1, 1)
-        return (centred * (variance + 1e-20).rsqrt()).to(x.dtype)
+        return (centred * (variance + _VARIANCE_FLOOR).rsqrt()).to(x.dtype)
 
     def encode(self, prepared: Tensor) -> Encoded:
         encoded = encode_tensor(prepared, self.encoding(prepared))

@@ -1,8 +1,9 @@
 """Quantizers by the names that a `QuantizerSpec` uses."""
 
 from inspect import signature
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from fastbin.errors import FastbinError, unknown_choice
@@ -43,7 +44,7 @@ def quantizer_class(spec: QuantizerSpec, catalog: dict[str, type[Kind]]) -> type
     kind = catalog[spec.kind]
     if spec.bits != 1 and not kind.adjustable:
         raise FastbinError(f"A {spec.kind} quantizer has 1 bit, not {spec.bits}.")
-    known: list[Any] = list(signature(kind).parameters)[2:]
+    known = list(signature(kind).parameters)[2:]
     for option in spec.options:
         if option not in known:
             raise unknown_choice(f"{spec.kind} option", option, known or ["none"])
@@ -56,3 +57,12 @@ def input_quantizer(spec: QuantizerSpec, channels: int) -> InputQuantizer:
 
 def weight_quantizer(spec: QuantizerSpec, weight: Tensor) -> WeightQuantizer:
     return quantizer_class(spec, WEIGHT_QUANTIZERS)(spec, weight, **spec.options)
+
+
+def check_specs(weight: QuantizerSpec | None, activation: QuantizerSpec | None) -> None:
+    """Raise now whatever building these quantizers would raise."""
+    with torch.random.fork_rng(devices=[]):
+        if weight is not None:
+            weight_quantizer(weight, torch.ones(1, 1, 1, 1))
+        if activation is not None:
+            input_quantizer(activation, 1)

@@ -64,8 +64,10 @@ class LsqWeight(WeightQuantizer):
 
     def quantize(self, weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
         self.range.prime(weight)
-        # Until training fixes it, the step follows the weights, which may still be replaced.
-        magnitude = self.range.magnitude.where(self.range.state[:, 3] > 0, measure_range(weight)[2])
+        magnitude = self.range.magnitude
+        if not self.range.is_primed:
+            # Until training fixes it, the step follows the weights, which may still be replaced.
+            magnitude = magnitude.where(self.range.state[:, 3] > 0, measure_range(weight)[2])
         grid = _lsq_grid(
             self.bits, torch.ones_like(self.range.is_signed), magnitude, self.step_change, weight.numel()
         )
@@ -83,7 +85,7 @@ class PactInput(RangedInput):
 
     def __init__(self, spec: QuantizerSpec, channels: int, clip: float = 10.0, decay: float = 1e-4) -> None:
         super().__init__(spec, channels)
-        self.clip = nn.Parameter(torch.tensor([clip]))
+        self.clip = nn.Parameter(torch.tensor([float(clip)]))
         self.decay = decay
 
     def grid(self) -> Tensor:

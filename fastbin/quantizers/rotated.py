@@ -22,14 +22,14 @@ class RotatedWeight(MagnitudeSignWeight):
     right: Tensor
     rotated_at: Tensor
 
-    def __init__(self, spec: QuantizerSpec, weight: Tensor) -> None:
+    def __init__(self, spec: QuantizerSpec, weight: Tensor, angle: float = math.pi / 2) -> None:
         super().__init__(spec, weight, surrogate="rbnn")
         length = weight[0].numel()
         rows = next(size for size in range(math.isqrt(length), 0, -1) if length % size == 0)
         self.register_buffer("left", nn.init.orthogonal_(torch.empty(rows, rows)))
         self.register_buffer("right", nn.init.orthogonal_(torch.empty(length // rows, length // rows)))
         self.register_buffer("rotated_at", torch.tensor(-1.0))
-        self.angle = nn.Parameter(torch.full((weight.shape[0],), math.pi / 2))
+        self.angle = nn.Parameter(torch.full((weight.shape[0],), float(angle)))
         self.alpha = nn.Parameter(weight.detach().abs().mean((1, 2, 3)))
 
     def _matrices(self, weight: Tensor) -> Tensor:

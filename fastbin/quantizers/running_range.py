@@ -12,6 +12,7 @@ from fastbin.ops.quantize import measure_range
 from fastbin.ops.ranges import update_range
 
 _UNCALIBRATED = (-4.0, 4.0, 0.8, 0.0)  # about right for values of unit deviation
+_NEGLIGIBLE = 1e-3  # of the highest value
 _AUTOGRAD = ModuleTracker()
 
 
@@ -35,7 +36,7 @@ class RunningRange(nn.Module):
         self.mode: Literal["running", "observe", "frozen"] = "running"
         self.register_buffer("state", torch.tensor([_UNCALIBRATED]))
         # True once the state is known to be set, so that a step need not ask the device.
-        self._primed = False
+        self.is_primed = False
         self._primed_last_pass = False
 
     @property
@@ -45,7 +46,7 @@ class RunningRange(nn.Module):
     @property
     def needs_input(self) -> bool:
         # A checkpointed pass must be repeated the way it was run.
-        return self.is_running and (not self._primed or (is_recomputing() and self._primed_last_pass))
+        return self.is_running and (not self.is_primed or (is_recomputing() and self._primed_last_pass))
 
     @property
     def is_calibrated(self) -> bool:
@@ -58,7 +59,8 @@ class RunningRange(nn.Module):
 
     @property
     def is_signed(self) -> Tensor:
-        return self.state[:, 0] < 0
+        # A moving average of models never quite forgets the negative end of the first guess.
+        return self.state[:, 0] < -_NEGLIGIBLE * self.state[:, 1]
 
     def prime(self, x: Tensor) -> None:
         """In training, take the range of x if there is none yet."""
@@ -69,13 +71,13 @@ class RunningRange(nn.Module):
             first = self.state.clone()
             update_range(uses_kernels(x), first, measure_range(x), 0.0)
             self.state.copy_(self.state.where(self.state[:, 3:] > 0, first))
-            self._primed = True
+            self.is_primed = True
 
     def warn_if_unset(self) -> None:
-        if self._primed or self.training or torch.compiler.is_compiling() or self.state.is_meta:
+        if self.is_primed or self.training or torch.compiler.is_compiling() or self.state.is_meta:
             return
-        self._primed = self.is_calibrated
-        if not self._primed:
+        self.is_primed = self.is_calibrated
+        if not self.is_primed:
             warnings.warn(
                 "A quantized model is evaluated with guessed ranges. Train it, or call fastbin.calibrate.",
                 stacklevel=1,
@@ -93,8 +95,8 @@ class RunningRange(nn.Module):
     def clear(self) -> None:
         """Let the next batch set the range."""
         self.state[:, 3] = 0
-        self._primed = False
+        self.is_primed = False
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._primed = False
+        self.is_primed = False

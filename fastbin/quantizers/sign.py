@@ -1,6 +1,6 @@
 """Sign quantizers, and the schedule that sharpens their surrogate gradients."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from fastbin.quantizers.base import FilterQuantizer, InputQuantizer, rescaled, w
 from fastbin.quantizers.spec import QuantizerSpec
 
 SURROGATES = ("identity", "clip", "poly", "ede", "rbnn")
+SCALINGS = ("one", "mean", "power_of_two")
 FIRST_SHARPNESS, LAST_SHARPNESS = 0.01, 10.0
 
 
@@ -23,7 +24,7 @@ def _rule(surrogate: str) -> str:
 
 
 def _write_schedule(settings: Tensor, first: float, progress: float, floor: float = 0.0) -> None:
-    """Sharpness t rises geometrically over the run. The gain max(1/t, 1) keeps the slope at 0 from vanishing."""
+    """Sharpness t rises geometrically over the run. The gain max(1/t, 1) keeps the slope at 0 up."""
     sharpness = max(first * (LAST_SHARPNESS / first) ** progress, floor)
     settings[0, 0].fill_(sharpness)
     settings[0, 1].fill_(max(1 / sharpness, 1.0))
@@ -84,13 +85,15 @@ class SignWeight(FilterQuantizer):
         surrogate: str = "clip",
         center: bool = False,
         standardize: bool = False,
-        scaling: Literal["one", "mean", "power_of_two"] = "one",
+        scaling: Any = "one",
         scale_gradient: bool = False,
         clip_latent: bool = False,
         first_sharpness: float = FIRST_SHARPNESS,
         unit_gain: bool = False,
     ) -> None:
         super().__init__(spec, weight, unit_gain)
+        if scaling not in SCALINGS:
+            raise unknown_choice("scaling", scaling, SCALINGS)
         normalize: Any = "standardize" if standardize else "center" if center else "none"
         self.how = FilterRule(_rule(surrogate), normalize, scaling, scale_gradient)
         self.clip_latent, self.first_sharpness = clip_latent, first_sharpness

@@ -39,15 +39,16 @@ def _multi_bit(family: str, weight_bits: int, input_bits: int) -> Scheme:
     name = f"{family}w{weight_bits}a{input_bits}"
     valid = [bits if bits == FLOAT_BITS else min(max(bits, 1), 8) for bits in (weight_bits, input_bits)]
     if valid != [weight_bits, input_bits]:
-        raise FastbinError(
-            f"Scheme {name!r}: a bit width is 1 to 8, or 32 for float. Nearest: {family}w{valid[0]}a{valid[1]}."
-        )
+        nearest = f"{family}w{valid[0]}a{valid[1]}"
+        raise FastbinError(f"Scheme {name!r}: a bit width is 1 to 8, or 32 for float. Nearest: {nearest}.")
     weight_kind, input_kind = _FAMILIES[family]
     if weight_kind == "dorefa" and weight_bits == 1:
         weight_kind = "layer_sign"
+    # With two levels, PACT's usual clipping level of 10 would send every input to the lower one.
+    options = {"clip": 1.0} if input_kind == "pact" and input_bits == 1 else {}
     return Scheme(
         name,
         None if weight_bits == FLOAT_BITS else QuantizerSpec(weight_kind, weight_bits),
-        None if input_bits == FLOAT_BITS else QuantizerSpec(input_kind, input_bits),
+        None if input_bits == FLOAT_BITS else QuantizerSpec(input_kind, input_bits, options),
         DOUBLE_SKIP if input_bits == 1 else BlockForm(),
     )

@@ -28,6 +28,8 @@ class BlockForm:
     """Average-pool ahead of the shortcut's 1x1 convolution, in place of its stride."""
     head_norm: bool = False
     """BatchNorm ahead of the classifier."""
+    bypass: bool = True
+    """Outside a ResNet's blocks, give each binary convolution a real-valued shortcut of its own."""
 
     def __post_init__(self) -> None:
         _check("shortcut", self.shortcut, Shortcut)
@@ -67,5 +69,11 @@ class Scheme:
             pattern: other if isinstance(other, str) else cls.from_dict(other)
             for pattern, other in fields["overrides"].items()
         }
-        specs = {role: fields[role] and QuantizerSpec(**fields[role]) for role in ("weight", "activation")}
-        return cls(**{**fields, **specs, "block": BlockForm(**fields["block"]), "overrides": overrides})
+        return cls(**with_specs(fields) | {"block": BlockForm(**fields["block"]), "overrides": overrides})
+
+
+def with_specs(fields: dict[str, Any]) -> dict[str, Any]:
+    """The same fields, with "weight" and "activation" turned from dicts back into specs."""
+    return fields | {
+        role: fields[role] and QuantizerSpec(**fields[role]) for role in ("weight", "activation")
+    }
