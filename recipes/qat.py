@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fastbin.data import eval_batches
 from fastbin.errors import FastbinError
 from fastbin.models import calibrate
+from fastbin.models.files import is_saved, read_model_file
 from fastbin.models.precision import modules_of
 from fastbin.quantizers import RunningRange
 from fastbin.schemes import Scheme, get_scheme
@@ -18,8 +19,8 @@ class QatConfig(ClassificationConfig):
     """Train or fine-tune a quantized classifier. The defaults fine-tune a pretrained ResNet at 4 bits."""
 
     model: str = "resnet18.a1_in1k"
-    scheme: str = "w4a4"
-    """How to quantize: w4a4, lsq-w2a2, w4a32, pact-w4a4, reactnet, float..."""
+    scheme: str | None = "w4a4"
+    """How to quantize: w4a4, lsq-w2a2, w4a32, reactnet, float... A saved quantized model keeps its own by default."""
     epochs: int = 90
     lr: float = 0.01
     overrides: tuple[str, ...] = ()
@@ -36,14 +37,23 @@ class QatConfig(ClassificationConfig):
         self.require_range("calibration_images", low=1)
 
 
+def saved_scheme(source: str) -> Scheme:
+    return read_model_file(source).plan.scheme if is_saved(source) else get_scheme("float")
+
+
+def defaults_for(flags: QatConfig) -> QatConfig:
+    return QatConfig() if saved_scheme(flags.model).is_float else QatConfig(scheme=None)
+
+
 def chosen_scheme(config: QatConfig) -> Scheme:
-    overrides: dict[str, str | Scheme] = {}
+    scheme = get_scheme(config.scheme) if config.scheme else saved_scheme(config.model)
+    overrides = dict(scheme.overrides)
     for override in config.overrides:
         pattern, _, name = override.rpartition("=")
         if not pattern:
             raise FastbinError(f"--overrides takes PATTERN=SCHEME, as in 'layer1.*=w8a8', not {override!r}.")
         overrides[pattern] = get_scheme(name).name
-    scheme = replace(get_scheme(config.scheme), overrides=overrides)
+    scheme = replace(scheme, overrides=overrides)
     return replace(scheme, weight=None) if config.real_weights else scheme
 
 
@@ -72,4 +82,4 @@ def main(config: QatConfig) -> Result:
 
 
 if __name__ == "__main__":
-    run_recipe(main, QatConfig(), demo=DIGITS_DEMO | {"model": "resnet18"})
+    run_recipe(main, QatConfig(), demo=DIGITS_DEMO | {"model": "resnet18"}, defaults_for=defaults_for)

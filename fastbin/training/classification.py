@@ -102,7 +102,7 @@ class Classification(ImageTask):
         classes = self.dataset.classes
         options: dict[str, Any] = {} if has_weights(source) else {"pretrained": True}
         model, knows_classes = open_classifier(source, classes, num_classes=len(classes), **options)
-        if not knows_classes:
+        if self.config.distill_weight and not knows_classes:
             raise FastbinError(
                 f"The teacher {source} was not trained on the {len(classes)} classes of {self.dataset.name}. "
                 "Fine-tune it on them first, and give that run as --teacher."

@@ -7,6 +7,7 @@ from torch import nn
 
 from fastbin.data import Augmentation, Batches, Split, eval_batches, open_dataset, train_batches
 from fastbin.errors import FastbinError
+from fastbin.models import full_precision
 from fastbin.models.conversion import plan_of
 from fastbin.models.probe import probe
 from fastbin.schemes import Scheme, get_scheme
@@ -24,6 +25,10 @@ class ImageConfig(TrainConfig):
     """Multiplies the channels of fastbin's own nets, such as resnet20_cifar."""
     crop: float | None = None
     """Central share of an image that is evaluated. None suits the data and the model."""
+    flip: bool = True
+    """Mirror training images at random. Turn it off for digits and letters."""
+    cache_size: int | None = None
+    """Train from a cache of the images, shrunk once to this short side."""
     limit: int | None = None
     """Train on at most this many images, balanced over the classes."""
     label_fraction: float = 1.0
@@ -37,7 +42,7 @@ class ImageConfig(TrainConfig):
         super().__post_init__()
         self.require_range("crop", "label_fraction", "held_out", low=0, high=1)
         self.require_range("width", low=0.01)
-        self.require_range("limit", "val_limit", low=1)
+        self.require_range("limit", "val_limit", "cache_size", low=1)
 
 
 class ImageTask:
@@ -68,7 +73,9 @@ class ImageTask:
             val_limit=config.val_limit,
             held_out=config.held_out,
             need_labels=need_labels,
+            cache_size=config.cache_size,
         )
+        data = replace(data, mirror=data.mirror and config.flip)
         if config.label_fraction != 1:
             data = replace(data, train=data.train.fraction(config.label_fraction))
         self.dataset = data
@@ -117,7 +124,8 @@ class ImageTask:
 
 def _runs_at(model: nn.Module, size: int) -> bool:
     try:
-        probe(model, [1, 3, size, size])
+        with full_precision(model):  # its ranges may not be set yet
+            probe(model, [1, 3, size, size])
     except FastbinError:
         return False
     return True

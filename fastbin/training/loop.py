@@ -221,6 +221,8 @@ class _Run:
         with torch.no_grad():
             metrics = evaluate()
         self.objective.train()
+        if skipped := len(getattr(self.batches, "skipped", ())):
+            metrics = metrics | {"skipped_images": skipped}
         self._write("val", metrics)
         return metrics
 

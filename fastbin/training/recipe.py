@@ -53,10 +53,12 @@ def run_recipe(
     defaults: Config,
     demo: Mapping[str, Any] | None = None,
     args: Sequence[str] | None = None,
+    defaults_for: Callable[[Config], Config] | None = None,
 ) -> None:
     """Call `main` with the command line's config, and end on a FastbinError with its message alone.
 
     Without --data, the fields in `demo` take the place of the defaults; flags still have the last word.
+    `defaults_for` is for defaults that follow other flags: it maps a first reading of them to new defaults.
     """
     is_first = os.environ.get("RANK", "0") == "0"
 
@@ -65,6 +67,9 @@ def run_recipe(
 
     try:
         config = parse(defaults)
+        if defaults_for is not None:
+            defaults = defaults_for(config)
+            config = parse(defaults)
         if config.data is None and demo is not None:
             config = parse(replace(defaults, **demo))
             if is_first:

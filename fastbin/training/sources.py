@@ -29,7 +29,7 @@ def open_classifier(
     If these are some of the classes that the model knows, or all in another order, each keeps its own row
     of the classifier. So an ImageNet model is at once a classifier of Imagenette.
     """
-    model = _open(source, scheme, options)
+    model = open_source(source, scheme, **options)
     is_trained = has_weights(source) or options.get("pretrained", False)
     if not is_trained or not classes or options.get("num_classes") != len(classes):
         return model, False
@@ -39,14 +39,15 @@ def open_classifier(
         # timm lists no names, or lists WordNet ids where a folder may have words: the count must do.
         return model, count == len(classes) and "classes" not in getattr(model, "metadata", {})
     if list(classes) != known:
-        original = _open(source, None, options | {"num_classes": count})
+        original = open_source(source, None, **options | {"num_classes": count})
         with torch.no_grad():
             for weight, whole in zip(_head_of(model), _head_of(original), strict=True):
                 weight.copy_(whole[[rows[name] for name in classes]])
     return model, True
 
 
-def _open(source: str, scheme: str | Scheme | None, options: dict[str, Any]) -> nn.Module:
+def open_source(source: str, scheme: str | Scheme | None = None, **options: Any) -> nn.Module:
+    """`open_model`, with a short message if pretrained weights cannot be had."""
     try:
         return open_model(source, scheme, **options)
     except (OSError, RuntimeError) as error:

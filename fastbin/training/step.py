@@ -101,7 +101,7 @@ class TrainStep:
             self._average_statistics()
             self.objective.after_step()
         self._names = list(scalars)
-        return torch.stack([value.float() for value in scalars.values()])
+        return torch.stack([value.float().reshape(()) for value in scalars.values()])
 
     def _accumulate_gradients(self, batch: Batch) -> Scalars:
         means: Scalars = {}

@@ -6,9 +6,12 @@ import socket
 import time
 
 import torch
+from accelerate.state import AcceleratorState
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fastbin.training", "matplotlib.figure", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["fastbin.training", "matplotlib.figure", "sklearn.datasets", "torch._dynamo"]
+)
 PATIENCE = 240
 
 
@@ -45,6 +48,11 @@ def on_ranks(world_size, function, *args):
     finally:
         for child in children:
             child.kill()
+
+
+def forget_the_device():
+    """Accelerate chooses it once for a whole process."""
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def wait_until(condition):

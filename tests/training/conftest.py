@@ -1,6 +1,7 @@
 import pytest
 import torch
-from accelerate.state import AcceleratorState
+
+from tests.training.children import forget_the_device
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -8,9 +9,9 @@ def _runs_on_one_cpu_thread():
     """Bit-identical runs are promised on a CPU, at one number of threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    AcceleratorState._reset_state(reset_partial_state=True)
+    forget_the_device()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCELERATE_USE_CPU", "1")
         yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+    forget_the_device()
     torch.set_num_threads(threads)

@@ -1,14 +1,15 @@
 """CUDA graphs' rules on a CPU.
 
-A capture records operators with their tensors' addresses and their Python arguments, and leaves no
-trace in the tensors. A replay runs those operators again and no Python. Reading a tensor is an error.
+A capture records operators and kernels with their tensors' addresses and their Python arguments, and leaves
+no trace in the tensors. A replay runs them again and no Python. Reading a tensor is an error.
 """
 
 from contextlib import contextmanager, nullcontext
 from unittest.mock import Mock
 
+import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _NEEDS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -25,33 +26,37 @@ def _address(tensor):
 def _needs_the_host(operator, args):
     if operator is torch.ops.aten.index.Tensor:
         return any(index.dtype == torch.bool for index in _tensors(args[1]))
-    copies_python_values = operator is torch.ops.aten.lift_fresh.default
-    return copies_python_values or _NEEDS_THE_HOST & set(operator.tags)
+    return _NEEDS_THE_HOST & set(operator.tags)
 
 
 class EmulatedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.before = [], {}
+        self.calls, self.before, self.from_python = [], {}, set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         assert not _needs_the_host(operator, args), f"{operator} cannot be captured"
-        inputs = _tensors((args, kwargs))
-        for tensor in inputs:
+        # A GPU would copy a tensor of Python values from the host, except in `tensor[...] = number`.
+        if operator is torch.ops.aten.lift_fresh.default:
+            self.from_python.add(_address(args[0]))
+        elif operator is not torch.ops.aten.fill_.Tensor:
+            assert self.from_python.isdisjoint(map(_address, _tensors(args))), "a copy cannot be captured"
+        return self.record(operator, args, kwargs or {})
+
+    def record(self, function, args, kwargs):
+        for tensor in _tensors((args, kwargs)):
             if _address(tensor) not in self.before:
                 self.before[_address(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()
-        output = operator(*args, **kwargs or {})
-        if inputs or _tensors(output):
+        output = function(*args, **kwargs)
+        if _tensors((args, kwargs, output)) and not getattr(function, "is_view", False):
             # detach() pins the address: `weight.data = ...` must not reach a replay.
-            self.calls.append((operator, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs, output))))
+            self.calls.append((function, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs, output))))
         return output
 
     @torch.no_grad()
     def replay(self):
-        for operator, args, kwargs, output in self.calls:
-            if not _tensors((args, kwargs, output)) or operator.is_view:
-                continue
-            for old, new in zip(_tensors(output), _tensors(operator(*args, **kwargs or {})), strict=True):
+        for function, args, kwargs, output in self.calls:
+            for old, new in zip(_tensors(output), _tensors(function(*args, **kwargs)), strict=True):
                 if _address(old) != _address(new):
                     old.copy_(new)
 
@@ -64,8 +69,21 @@ def _capture(graph, stream, capture_error_mode):
         storage.copy_(content)
 
 
+def _record_kernels(monkeypatch):
+    interpreted = pytest.importorskip("triton.runtime.interpreter").InterpretedFunction
+    run = interpreted.run
+
+    def run_and_record(*args, **kwargs):
+        graph = _get_current_dispatch_mode()
+        with _disable_current_modes():
+            return graph.record(run, args, kwargs) if graph else run(*args, **kwargs)
+
+    monkeypatch.setattr(interpreted, "run", run_and_record)
+
+
 def emulate(monkeypatch, free_bytes):
     """Put the emulation in the place of torch.cuda's graphs, streams and memory counters."""
+    _record_kernels(monkeypatch)
     for name, stand_in in {
         "CUDAGraph": EmulatedGraph,
         "graph": _capture,

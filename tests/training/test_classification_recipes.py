@@ -68,13 +68,15 @@ def test_ptq_calibrates_and_changes_no_weight(trained, tmp_path):
     assert result.metrics["step"] == 0
     assert result.metrics["top1"] == pytest.approx(trained.metrics["top1"], abs=1)
     model, original = fastbin.load(tmp_path), fastbin.load(trained.folder).state_dict()
-    torch.testing.assert_close(
-        {name: model.state_dict()[name] for name in original}, original, rtol=0, atol=0
-    )
+    assert all(torch.equal(model.state_dict()[name], tensor) for name, tensor in original.items())
     layers = quantized_layers(model)
     assert all(layer.input_quantizer.range.is_calibrated for layer in layers.values())
     assert [layers[name].input_quantizer.bits for name in ("layer1.0.conv1", "layer2.0.conv1")] == [7, 8]
     assert "layer3.2.conv2" not in layers
+    again = replace(qat.defaults_for(qat.QatConfig(model=str(tmp_path))), model=str(tmp_path))
+    assert qat.chosen_scheme(again).name == "w8a8"
+    assert qat.chosen_scheme(again).overrides == {"layer1.*": "w6a7", "layer3.2.conv2": "float"}
+    assert qat.defaults_for(config).scheme == "w4a4"
 
 
 def test_distillation_from_a_run_with_diagnostics_in_the_log(trained, tmp_path):
@@ -96,7 +98,8 @@ def test_reactnets_second_step_starts_from_the_first(tmp_path):
 
 
 def test_gradient_checkpointing_changes_no_weight(tmp_path):
-    runs = [qat.main(replace(QAT, grad_checkpointing=on, output=tmp_path / str(on))) for on in (False, True)]
+    config = replace(QAT, optimizer="sgd", lr=1.0, max_steps=1)  # the update is the gradient
+    runs = [qat.main(replace(config, grad_checkpointing=on, output=tmp_path / str(on))) for on in (0, 1)]
     torch.testing.assert_close(*(dict(fastbin.load(run.folder).named_parameters()) for run in runs))
 
 
@@ -148,10 +151,19 @@ def test_a_mistake_ends_in_one_line_before_any_file_is_made(flags, message, tmp_
     assert not list(tmp_path.iterdir())
 
 
-def test_a_teacher_of_other_classes_is_refused(trained, tmp_path):
+def test_a_teacher_of_other_classes_is_refused_unless_only_its_features_count(trained, tmp_path):
     data = write_classes(tmp_path, list("abcdefghij"), side=8)
     with pytest.raises(fastbin.FastbinError, match="was not trained on the 10 classes"):
         Classification(replace(QAT, data=data, teacher=str(trained.folder)))
+    assert Classification(replace(QAT, data=data, teacher=str(trained.folder), distill_weight=0)).teacher
+
+
+def test_unreadable_images_are_counted_and_flips_can_be_turned_off(tmp_path):
+    data = write_classes(tmp_path / "data", [f"class {number}" for number in range(13)], side=8)
+    (tmp_path / "data" / "train" / "class 0" / "0.jpg").write_bytes(b"not an image")
+    task = Classification(replace(QAT, data=data, flip=False, max_steps=1, output=tmp_path / "run"))
+    assert not task.batches.prepare.augmentation.flip
+    assert task.train().metrics["skipped_images"] == 1
 
 
 def test_bbg_learns_the_digits(tmp_path):

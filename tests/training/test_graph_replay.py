@@ -1,33 +1,46 @@
 """Replay against eager steps: for real on a GPU, and by emulation of a graph's rules on a CPU."""
 
 import pytest
+import timm
 import torch
+from torch import nn
 
 import fastbin
+from fastbin.objectives.supervised import Supervised
 from fastbin.training import TrainStep
 from fastbin.training.graph import WARMUP_STEPS, GraphedStep
 from fastbin.training.optimizers import optimizer_state, set_lr
 from fastbin.training.processes import reseed
 from tests.training.emulated_graphs import emulate
-from tests.training.toy import ToyBatches, ToyConfig, ToyObjective, toy_model
+from tests.training.toy import CLASSES, ToyBatches, ToyConfig, ToyObjective, toy_model
 
 EPOCHS, FULL_BATCHES = 3, 4
 CPU = torch.device("cpu")
+
+
+def one_block_resnet(scheme):
+    """Unlike the toy model, it takes the fused path."""
+    model = timm.create_model("resnet20_cifar", num_classes=CLASSES, width=0.25)
+    model.layer1, model.layer2, model.layer3 = nn.Sequential(), nn.Sequential(), model.layer3[-1:]
+    model.conv1, model.bn1 = nn.Conv2d(3, 16, 3, stride=2, bias=False), nn.BatchNorm2d(16)
+    return fastbin.quantize(model, scheme)
+
+
 CASES = {
     "rate": {"scheme": "float", "optimizer": "adamw", "clip_grad": 0.5},
-    "surrogate": {"scheme": "irnet", "optimizer": "sgd"},
+    "surrogate": {"scheme": "irnet", "build": one_block_resnet},
     "rotation": {"scheme": "rbnn", "optimizer": "adam", "lr": 0.01},
-    "bits": {"scheme": "w4a4", "optimizer": "lars", "accumulate": 2},
+    "bits": {"scheme": "w4a4", "build": one_block_resnet, "optimizer": "lars", "accumulate": 2},
     "learned steps": {"scheme": "lsq-w4a4", "precision": "bf16"},
     "loss scale": {"scheme": "pact-w4a4", "precision": "fp16"},
 }
 
 
-def trajectory(device, graphed, **settings):
+def trajectory(device, graphed, build=toy_model, **settings):
     """Every step's scalars and the final state, over epochs that each end in a short batch."""
     torch.manual_seed(0)
     config = ToyConfig(cuda_graph=graphed, **settings)
-    batches, objective = ToyBatches(device=device), ToyObjective(toy_model(config.scheme))
+    batches, objective = ToyBatches(device=device), ToyObjective(build(config.scheme))
     step = TrainStep(objective, batches.prepare, config, device)
     if graphed and device == CPU:
         step.graph = GraphedStep(step._run, device)
@@ -54,6 +67,28 @@ def test_a_step_keeps_the_rules_of_a_graph(case, monkeypatch):
     eager = trajectory(CPU, False, **CASES[case])
     emulate(monkeypatch, free_bytes=90)
     torch.testing.assert_close(trajectory(CPU, True, **CASES[case]), eager, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU replays the kernels for real")
+@pytest.mark.parametrize("scheme", ["irnet", "w4a4"])
+def test_the_triton_path_keeps_the_rules_of_a_graph(scheme, monkeypatch):
+    def run(graphed):
+        torch.manual_seed(0)
+        model, batches = one_block_resnet(scheme), ToyBatches(samples=4, batch_size=2)
+        step = TrainStep(Supervised(model), batches.prepare, ToyConfig(), CPU)
+        step.graph = GraphedStep(step._run, CPU) if graphed else None
+        for epoch, batch in enumerate([*batches.epoch(0), *batches.epoch(1)]):
+            fastbin.start_epoch(model, epoch, 4)
+            if scheme == "w4a4":
+                fastbin.set_bits(model, weight=2 + epoch, activation=8 - epoch)
+            step(batch)
+        assert not graphed or step.graph.replays == 3
+        return model.state_dict()
+
+    monkeypatch.setattr("fastbin.training.graph.WARMUP_STEPS", 1)
+    emulate(monkeypatch, free_bytes=90)
+    with fastbin.use_backend("triton"):
+        torch.testing.assert_close(run(graphed=True), run(graphed=False), rtol=0, atol=0)
 
 
 @pytest.mark.gpu
@@ -85,6 +120,10 @@ def test_the_emulation_freezes_python_values_and_refuses_reads(monkeypatch):
     factors = iter(range(9))
     step = GraphedStep(lambda batch: batch["x"] * next(factors), CPU)
     assert [step({"x": torch.ones(())}).item() for _ in range(6)] == [0, 1, 2, 3, 3, 3]
-    reading = GraphedStep(lambda batch: batch["x"] * batch["x"].item(), CPU)
-    with pytest.raises(AssertionError, match="cannot be captured"):
-        [reading({"x": torch.ones(())}) for _ in range(6)]
+    for function in (
+        lambda batch: batch["x"] * batch["x"].item(),
+        lambda batch: batch["x"] * torch.tensor(2),
+    ):
+        step = GraphedStep(function, CPU)
+        with pytest.raises(AssertionError, match="cannot be captured"):
+            [step({"x": torch.ones(())}) for _ in range(6)]

@@ -159,3 +159,14 @@ def test_the_demonstration_changes_defaults_but_not_flags(capsys):
         run_recipe(seen.append, ToyConfig(), demo={"lr": 1.0, "epochs": 1}, args=args)
     assert [(config.lr, config.epochs) for config in seen] == [(0.05, 1), (0.05, 3)]
     assert capsys.readouterr().out.count("No --data given") == 1
+
+
+def test_defaults_may_follow_other_flags():
+    def defaults_for(chosen):
+        return ToyConfig(lr=1e-3, epochs=7) if chosen.optimizer == "adam" else ToyConfig()
+
+    seen = []
+    run_recipe(
+        seen.append, ToyConfig(), args=["--optimizer", "adam", "--epochs", "2"], defaults_for=defaults_for
+    )
+    assert [(config.optimizer, config.lr, config.epochs) for config in seen] == [("adam", 1e-3, 2)]
