@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 
@@ -86,6 +88,40 @@ def test_images_of_any_size_reach_the_backbone_in_few_shapes():
     assert len(shapes) <= 12
     # Triton compiles again when a size stops being a multiple of 16; here that holds down to stride 8.
     assert all(side % 128 == 0 for shape in shapes for side in shape)
+
+
+def test_changing_image_sizes_soon_need_no_new_kernel(monkeypatch, device):
+    from triton.runtime.jit import KernelInterface
+
+    variants = set()
+
+    def note_variant(kernel, grid):
+        """In place of the launch: what Triton keys its compiled code on."""
+        parameters = inspect.signature(kernel.fn).parameters
+
+        def key(name, value):
+            if name not in parameters or "constexpr" in str(parameters[name].annotation):
+                return value
+            if isinstance(value, tuple):
+                return tuple(key(name, item) for item in value)
+            return (value == 1, value % 16 == 0) if isinstance(value, int) else type(value)
+
+        def launch(*args, **options):
+            given = dict(zip(parameters, args, strict=False)) | options
+            variants.add((kernel.fn, *(key(name, value) for name, value in given.items())))
+
+        return launch
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", note_variant)
+    net = detector("faster-rcnn-c4", scheme="w4a4", image_size=208).net.to(device).train()
+    counts = []
+    for _ in range(30):
+        image = torch.zeros(3, *torch.randint(150, 300, (2,)).tolist(), device=device)
+        with fastbin.use_backend("triton"):
+            net.backbone(net.transform([image])[0].tensors)["0"].sum().backward()
+        counts.append(len(variants))
+    assert counts[0] > 0
+    assert len(set(counts)) <= 8, counts
 
 
 def test_regions_are_pooled_at_the_true_stride_of_a_much_padded_image():

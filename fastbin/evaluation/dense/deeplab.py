@@ -15,6 +15,7 @@ from fastbin.evaluation.downstream.pyramid import Pyramid
 
 ATROUS_RATES = (3, 6, 9)  # DeepLab's 6, 12 and 18 at stride 16
 DETAIL_CHANNELS = 48
+LONGEST_ASPECT = 16
 
 
 class DeepLab(DownstreamModel):
@@ -54,7 +55,9 @@ class DeepLab(DownstreamModel):
     def _predict_alike(self, images: list[Tensor]) -> Tensor:
         batch, size = torch.stack(images).float(), images[0].shape[-2:]
         if self.spec.image_size:
-            scaled = [round(side * self.spec.image_size / min(size)) for side in size]
+            # A sliver of an image would otherwise grow without bound.
+            scale = self.spec.image_size / max(min(size), max(size) / LONGEST_ASPECT)
+            scaled = [max(round(side * scale), 32) for side in size]
             batch = F.interpolate(batch, scaled, mode="bilinear", antialias=True)
         return self.decode(self(batch, size))
 

@@ -1,6 +1,7 @@
 """Predictions drawn over their images. Each function takes uint8 (3, H, W) images by title."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -70,8 +71,16 @@ def draw_classes(images: Mapping[str, Tensor], probabilities: Tensor, classes: S
         best = row.topk(min(3, len(row)))
         lines = [f"{literal(classes[label])} {share:.2f}" for share, label in zip(*best, strict=True)]
         tag = {"facecolor": "black", "alpha": 0.65, "linewidth": 0}
-        where = {"transform": panel.transAxes, "clip_on": True}
-        panel.text(0.03, 0.04, "\n".join(lines), color="white", fontsize=8, bbox=tag, **where)
+        panel.text(
+            0.03,
+            0.04,
+            "\n".join(lines),
+            color="white",
+            fontsize=8,
+            bbox=tag,
+            transform=panel.transAxes,
+            clip_on=True,
+        )
     return figure
 
 
@@ -85,6 +94,6 @@ def _show(images: Mapping[str, Tensor], width: float = 4.0) -> tuple[Figure, lis
     return figure, axes
 
 
-def _cover(panel: Axes, picture: np.ndarray, **style: object) -> None:
+def _cover(panel: Axes, picture: np.ndarray, **style: Any) -> None:
     """In the coordinates of boxes, where a pixel's corner and not its centre is a whole number."""
-    panel.imshow(picture, extent=(0, picture.shape[1], picture.shape[0], 0), **style)  # type: ignore[arg-type]
+    panel.imshow(picture, extent=(0, picture.shape[1], picture.shape[0], 0), **style)

@@ -26,7 +26,7 @@ def tsne_panels(
         else:
             perplexity = min(30, (len(labels) - 1) / 3)
             points = TSNE(perplexity=perplexity, random_state=seed).fit_transform(directions)
-            panel.scatter(*points.T, c=colours[colour_of], s=9, linewidths=0)
+            panel.scatter(points[:, 0], points[:, 1], c=colours[colour_of], s=9, linewidths=0)
         panel.set(title=literal(setting), xticks=[], yticks=[])
     handles = [Line2D([], [], color=colour, marker="o", linestyle="") for colour in colours]
     add_legend(figure, handles, [classes[label] for label in present])
