@@ -1,12 +1,21 @@
 """Masks at one bit per element: a row of bytes per pixel, the first channel in the lowest bit."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
+def compare(relation: Callable[..., Tensor], x: Tensor, other: Tensor | float) -> Tensor:
+    """1 or 0 in the dtype of x. A CPU vectorises that, and not a comparison whose result is bool."""
+    if torch.compiler.is_compiling():
+        return relation(x, other).to(x.dtype)
+    return relation(x, other, out=torch.empty_like(x))
+
+
 def pack_mask(flags: Tensor) -> Tensor:
-    rows = flags.permute(0, 2, 3, 1).flatten(0, 2).view(torch.uint8)
+    rows = flags.bool().permute(0, 2, 3, 1).flatten(0, 2).view(torch.uint8)
     if rows.shape[1] % 8:
         rows = F.pad(rows, (0, -rows.shape[1] % 8))
     # One multiplication gathers eight flag bytes into the top byte of their word.

@@ -10,30 +10,15 @@ from torch import Tensor
 
 from fastbin.errors import FastbinError
 from fastbin.ops import rules
+from fastbin.ops.accumulate import scaled_accumulators
 from fastbin.ops.backend import dual_op, uses_kernels, widened
 from fastbin.ops.geometry import Geometry, in_layout, is_channels_last
 from fastbin.ops.quantize import Encoded, encode_backward, grid_gradient
-from fastbin.ops.rules import HIGH, KEEPS_INPUT, LEARNED_COLUMN, LOW, SCALE, ZERO
+from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE, ZERO
 from fastbin.ops.weights import QuantizedWeight
 
 LONGEST_FILTER = (2**31 - 1) // (255 * 128)
 """With more weights than this in a filter, an int32 accumulator could overflow."""
-_EXACT_IN_FLOAT32 = 2**24
-
-
-def _accumulate(x: Tensor, w: Tensor, geometry: Geometry, largest_x: float, largest_w: int) -> Tensor:
-    """Convolve integer-valued floats exactly, in slices of channels whose sums float32 can hold."""
-    largest_sum = largest_x * largest_w * w[0].numel()
-    if largest_sum > _EXACT_IN_FLOAT32 and rules.is_readable(w):
-        largest_sum = largest_x * max(w.abs().sum((1, 2, 3)).tolist())
-    if largest_sum <= _EXACT_IN_FLOAT32 or x.dtype == torch.float64:
-        return geometry.convolve(x, w).round_()  # Winograd and FFT algorithms come out slightly off
-    channels = int(_EXACT_IN_FLOAT32 // (largest_x * largest_w * w[0, 0].numel()))
-    if channels == 0:
-        return geometry.convolve(x.double(), w.double()).round_().float()
-    slices = zip(x.unflatten(1, (geometry.groups, -1)).split(channels, 2), w.split(channels, 1), strict=True)
-    parts = [geometry.convolve(part.flatten(1, 2), filters).round_().long() for part, filters in slices]
-    return sum(parts[1:], parts[0]).float()
 
 
 @dual_op("conv")
@@ -47,15 +32,10 @@ def convolve_codes(
     `grid` gives the input's zero point. Without it that is 0, and the codes are -1, 0 or 1. The parts are
     for `batch_statistics`, whose reference does without them.
     """
-    x, w = codes.to(scale.dtype), weight_codes.to(scale.dtype)
-    largest_x, largest_w, factor = 1.0, 128, scale * weight_scale
-    if grid is not None:
-        x -= grid[0, ZERO]
-        largest_x = (grid[0, HIGH] - grid[0, LOW])[None].tolist()[0] if rules.is_readable(grid) else 255
-    if weight_zero is not None:
-        w, largest_w, factor = 2 * (w - weight_zero), 510, factor / 2
-    with torch.autocast(codes.device.type, enabled=False):
-        out = _accumulate(x, w, Geometry(*geometry), largest_x, largest_w).mul_(factor[:, None, None])
+    factor, unbiased_dtype = scale * weight_scale, dtype if bias is None else scale.dtype
+    out = scaled_accumulators(
+        codes, grid, weight_codes, weight_zero, factor, Geometry(*geometry), unbiased_dtype
+    )
     if bias is not None:
         out += bias[:, None, None]
     return in_layout(out, dtype, channels_last), scale.new_empty(0)

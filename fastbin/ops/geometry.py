@@ -36,7 +36,7 @@ class Geometry(NamedTuple):
         return [height // self.stride_y + 1, width // self.stride_x + 1]
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.conv2d(self._evened(x), weight, bias, *self._options())
+        return F.conv2d(self.evened(x), weight, bias, *self.options())
 
     def input_gradient(self, upstream: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
         top, left, bottom, right = self._uneven_padding()
@@ -49,27 +49,29 @@ class Geometry(NamedTuple):
 
     def weight_gradient(self, upstream: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:
         weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-        return self._backward(upstream, self._evened(x), weight, 1)
+        return self._backward(upstream, self.evened(x), weight, 1)
 
     def _backward(self, upstream: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
-        stride, padding, dilation, groups = self._options()
+        stride, padding, dilation, groups = self.options()
         outputs = [index == wanted for index in range(3)]
         return torch.ops.aten.convolution_backward(
             upstream, x, weight, None, stride, padding, dilation, False, [0, 0], groups, outputs
         )[wanted]
 
-    def _options(self) -> tuple[list[int], list[int], list[int], int]:
+    def options(self) -> tuple[list[int], list[int], list[int], int]:
+        """Stride, padding, dilation and groups, as PyTorch takes them."""
         padding = [min(self.top, self.bottom), min(self.left, self.right)]
         return [self.stride_y, self.stride_x], padding, [self.dilation_y, self.dilation_x], self.groups
 
     def _uneven_padding(self) -> tuple[int, int, int, int]:
         """What is left once PyTorch has padded both sides alike."""
-        vertical, horizontal = self._options()[1]
+        vertical, horizontal = self.options()[1]
         return self.top - vertical, self.left - horizontal, self.bottom - vertical, self.right - horizontal
 
-    def _evened(self, x: Tensor) -> Tensor:
+    def evened(self, x: Tensor, value: int = 0) -> Tensor:
+        """x with the padding that `options` cannot express."""
         top, left, bottom, right = self._uneven_padding()
-        return F.pad(x, (left, right, top, bottom)) if top + left + bottom + right else x
+        return F.pad(x, (left, right, top, bottom), value=value) if top + left + bottom + right else x
 
 
 def is_channels_last(tensor: Tensor) -> bool:

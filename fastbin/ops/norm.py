@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbin.ops.backend import dual_op, uses_kernels, widened
-from fastbin.ops.bits import apply_mask, pack_mask
+from fastbin.ops.bits import apply_mask, compare, pack_mask
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.pool import pool_extremes, unpool
 from fastbin.ops.quantize import Encoded, Encoding, encode
@@ -74,11 +74,12 @@ def normalize_forward(
     out = _before_activation(x, statistics, weight, bias, shortcut, gate)
     active = x.new_empty(0)
     if slope is not None and offset is not None:
-        active = pack_mask(out > 0) if mark_active else active
+        active = pack_mask(compare(torch.gt, out, 0)) if mark_active else active
         out = F.prelu(out, slope.to(out.dtype)).add_(offset[:, None, None])
     elif low > -math.inf or high < math.inf:
         if mark_active:
-            active = pack_mask(out > low if high == math.inf else (out > low) & (out < high))
+            above = compare(torch.gt, out, low)
+            active = pack_mask(above if high == math.inf else above.mul_(compare(torch.lt, out, high)))
         out = out.clamp_(low, high)
     if grid is None:
         return out, active, x.new_empty(0), x.new_empty(0), x.new_empty(0), x.new_empty(0)

@@ -24,6 +24,8 @@ import math
 import torch
 from torch import Tensor
 
+from fastbin.ops.bits import compare
+
 SCALE, ZERO, LOW, HIGH, SHARPNESS, GAIN, SHIFT = range(7)
 SMALLEST_SCALE = 1e-8
 LEARNED_COLUMN = {"sign_shifted": SHIFT, "round_lsq": SCALE, "round_pact": SCALE}
@@ -72,7 +74,12 @@ def in_steps(x: Tensor, grid: Tensor) -> Tensor:
 
 def sign(x: Tensor) -> Tensor:
     """+1 for x >= 0, so also for 0 and -0, and -1 otherwise."""
-    return x.sign().add_(0.5).sign_()
+    return compare(torch.ge, x.detach(), 0).mul_(2).sub_(1)
+
+
+def bounded(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """`clamp`, which on a CPU is several times slower than this when its bounds are tensors."""
+    return x.maximum(low).minimum(high)
 
 
 def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Tensor, gain: Tensor, rule: str) -> Tensor:
@@ -80,31 +87,35 @@ def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Tensor, gain: Tens
     if rule == "sign_identity":
         return upstream
     if rule == "sign_clip":
-        return upstream * (x.abs() <= 1)
+        return compare(torch.le, x.abs(), 1).mul_(upstream)
     if rule == "sign_ede":
-        return torch.ops.aten.tanh_backward(upstream, (x * sharpness).tanh_()).mul_(gain * sharpness)
+        # 1 - tanh(u)^2 = 4 s (1 - s) with s = sigmoid(2 u), which a CPU computes ten times as fast.
+        logistic = (x * (2 * sharpness)).sigmoid_()
+        return torch.ops.aten.sigmoid_backward(upstream, logistic).mul_(4 * gain * sharpness)
     if rule == "sign_rbnn":
         return x.abs().mul_(-sharpness).add_(math.sqrt(2)).relu_().mul_(gain * sharpness).mul_(upstream)
     return x.abs().mul_(-2).add_(2).relu_().mul_(upstream)
 
 
 def quantize(x: Tensor, grid: Tensor, rule: str, with_passes: bool) -> tuple[Tensor, Tensor | None]:
-    """The codes of x, as floats, and if asked for where the gradient passes."""
+    """The codes of x, and if asked for 1 where the gradient passes and 0 elsewhere, both as floats."""
     if is_sign(rule):
         x = x + column(grid, SHIFT) if rule == "sign_shifted" else x
         limit = 1 if rule == "sign_clip" else math.inf
-        return sign(x), x.abs() <= limit if with_passes else None
+        return sign(x), compare(torch.le, x.abs(), limit) if with_passes else None
     zero, low, high = (column(grid, index) for index in (ZERO, LOW, HIGH))
-    steps = in_steps(x, grid)
-    rounded = steps.round().add_(zero)
-    codes = rounded.clamp(low, high)
-    passes = None
-    if with_passes and rule == "round":
-        passes = codes == rounded
-    elif with_passes and rule in ("round_closed", "round_pact"):
-        passes = steps.clamp(low - zero, high - zero) == steps
-    elif with_passes:
-        passes = (steps > low - zero) & (steps < high - zero)
+    steps, passes = in_steps(x, grid), None
+    if rule == "round":
+        rounded = steps.round_().add_(zero)
+        codes = bounded(rounded, low, high)
+        passes = compare(torch.eq, codes, rounded) if with_passes else None
+    else:
+        codes = bounded(steps, low - zero, high - zero)
+        if with_passes and rule in ("round_closed", "round_pact"):
+            passes = compare(torch.eq, codes, steps)
+        elif with_passes:
+            passes = compare(torch.gt, steps, low - zero).mul_(compare(torch.lt, steps, high - zero))
+        codes = codes.round_().add_(zero)
     takes_sign = high - low == 2
     if not is_readable(grid) or any(takes_sign.flatten().tolist()):
         codes = torch.where(takes_sign, sign(x), codes)
@@ -121,11 +132,10 @@ def gradients_from_input(upstream: Tensor, x: Tensor, grid: Tensor, rule: str) -
     assert passes is not None
     zero, steps = column(grid, ZERO), in_steps(x, grid)
     if rule == "round_lsq":
-        slope = codes.sub_(zero).sub_(steps.where(passes, 0))
+        slope = codes.sub_(zero).sub_(steps.mul_(passes).nan_to_num_())
     else:
-        slope = codes.sub_(zero).mul_(
-            (steps >= column(grid, HIGH) - zero) | (steps < column(grid, LOW) - zero)
-        )
+        above = compare(torch.ge, steps, column(grid, HIGH) - zero)
+        slope = codes.sub_(zero).mul_(above.add_(compare(torch.lt, steps, column(grid, LOW) - zero)))
     return upstream * passes, slope.mul_(upstream)
 
 

@@ -60,7 +60,7 @@ def _round_symmetric(w: Tensor, bits: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     # The largest weight is a rounding tie. In this order it is exactly one on every backend.
     steps = (w / largest).mul_(half - 0.5)
     rounded = steps.round()
-    codes, scale = rounded.clamp(-half, half - 1), largest / (half - 0.5)
+    codes, scale = rounded.minimum(half - 1), largest / (half - 0.5)
     passes = rounded.sub_(codes).neg_().add_(1)
     if not rules.is_readable(half) or [1] in half.tolist():
         codes = torch.where(half == 1, rules.sign(w), codes)

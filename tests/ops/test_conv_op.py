@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fastbin.errors import FastbinError
-from fastbin.ops import rules
+from fastbin.ops import accumulate, rules
+from fastbin.ops.backend import use_backend
 from fastbin.ops.conv import LONGEST_FILTER, quantized_conv2d
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.quantize import Encoding, encode_tensor, fake_quantize
@@ -46,27 +47,44 @@ def accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device)
     """The op's output with all scales at 1, and the same sums in float64."""
     x, value = codes.float() - zero, weight_codes.float() - (weight_zero or 0)
     zero_tensor = None if weight_zero is None else torch.tensor([weight_zero], device=device)
-    weight = QuantizedWeight(value.to(device), weight_codes.to(device), torch.ones(len(value), device=device), zero_tensor)
-    encoded = encode_tensor(x.to(device), Encoding(grid_for("round", bits, zero=zero, scale=1.0).to(device), "round"))
+    weight = QuantizedWeight(
+        value.to(device), weight_codes.to(device), torch.ones(len(value), device=device), zero_tensor
+    )
+    encoded = encode_tensor(
+        x.to(device), Encoding(grid_for("round", bits, zero=zero, scale=1.0).to(device), "round")
+    )
     output = quantized_conv2d(x.to(device), encoded, weight, None, geometry).output
     return output.cpu(), plain_conv(x.double(), value.double(), geometry).float()
 
 
+@pytest.fixture(params=["kernels", "integer reference", "float reference"])
+def arithmetic(request, monkeypatch):
+    if request.param == "float reference":
+        monkeypatch.setattr(accumulate, "_integers_are_exact", lambda: False)
+    with use_backend("triton" if request.param == "kernels" else "torch"):
+        yield
+
+
 @settings(max_examples=40)
-@given(case=convolutions(), bits=st.integers(1, 8), weight_bits=st.integers(1, 8), weight_zero=st.sampled_from([None, -0.5, 1.0]))
-def test_accumulators_are_exact(case, bits, weight_bits, weight_zero, backend, device):
+@given(
+    case=convolutions(),
+    bits=st.integers(1, 8),
+    weight_bits=st.integers(1, 8),
+    weight_zero=st.sampled_from([None, -0.5, 1.0]),
+)
+def test_accumulators_are_exact(case, bits, weight_bits, weight_zero, arithmetic, device):
     shape, weight_shape, geometry = case
     zero = int(random_codes((), bits))
     codes, weight_codes = random_codes(shape, bits), random_codes(weight_shape, weight_bits)
     assert torch.equal(*accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device))
 
 
-@pytest.mark.parametrize("weight_zero", [None, -0.5])
+@pytest.mark.parametrize(("zero", "weight_zero"), [(-128, None), (-101, None), (-128, -0.5)])
 @pytest.mark.parametrize(("channels", "window"), [(512, 3), (2, 24)])
-def test_accumulators_are_exact_with_saturated_codes(channels, window, weight_zero, backend, device):
+def test_accumulators_are_exact_with_saturated_codes(channels, window, zero, weight_zero, arithmetic, device):
     codes = 127 - torch.randint(0, 2, (1, channels, window + 1, window), dtype=torch.int8)
     weight_codes = torch.randint(0, 2, (4, channels, window, window), dtype=torch.int8) - 128
-    actual, expected = accumulators(codes, 8, -128, weight_codes, weight_zero, SAME_3X3, device)
+    actual, expected = accumulators(codes, 8, zero, weight_codes, weight_zero, SAME_3X3, device)
     assert expected.abs().max() > 2**24
     assert torch.equal(actual, expected)
 
@@ -88,25 +106,37 @@ class Problem:
         self.bias, self.rule = torch.randn(weight_shape[0]), rule
         self.grid = grid_for(rule, channels=shape[1] if rule == "sign_shifted" else 1)
         size = self.geometry.output_size(shape, weight_shape)
-        self.upstream = torch.randn(shape[0], weight_shape[0], *size).half().contiguous(memory_format=layouts[1])
+        self.upstream = (
+            torch.randn(shape[0], weight_shape[0], *size).half().contiguous(memory_format=layouts[1])
+        )
         self.addend = torch.randn(shape).half()
 
     def gradients(self, device, dtype, fused):
         wide = torch.promote_types(dtype, torch.float32)
-        x, value = leaf(self.x, device, dtype), leaf(self.codes * self.scale.double().view(-1, 1, 1, 1), device, dtype)
+        x, value = (
+            leaf(self.x, device, dtype),
+            leaf(self.codes * self.scale.double().view(-1, 1, 1, 1), device, dtype),
+        )
         grid, bias = leaf(self.grid, device, wide), leaf(self.bias, device, wide)
         if fused:
             weight = QuantizedWeight(value, self.codes.to(device), self.scale.to(device, wide))
             encoded = encode_tensor(x, Encoding(grid, self.rule))
             output, _, same = quantized_conv2d(x, encoded, weight, bias, self.geometry, with_input=True)
         else:
-            output, same = plain_conv(fake_quantize(x, grid, self.rule), value, self.geometry, bias.to(dtype)), x * 1
-        torch.autograd.backward([output, same], [self.upstream.to(device, dtype), self.addend.to(device, dtype)])
+            output, same = (
+                plain_conv(fake_quantize(x, grid, self.rule), value, self.geometry, bias.to(dtype)),
+                x * 1,
+            )
+        torch.autograd.backward(
+            [output, same], [self.upstream.to(device, dtype), self.addend.to(device, dtype)]
+        )
         return [output, x.grad, value.grad, bias.grad, *([] if grid.grad is None else [grid.grad])]
 
 
 @settings(max_examples=50)
-@given(case=convolutions(), rule=st.sampled_from(rules.RULES), layouts=st.tuples(*[st.sampled_from(LAYOUTS)] * 2))
+@given(
+    case=convolutions(), rule=st.sampled_from(rules.RULES), layouts=st.tuples(*[st.sampled_from(LAYOUTS)] * 2)
+)
 @example(case=((2, 64, 6, 6), (64, 64, 1, 1), Geometry()), rule="round", layouts=LAYOUTS)
 @example(case=((1, 3, 12, 12), (8, 3, 4, 4), Geometry(4, 4)), rule="round_lsq", layouts=LAYOUTS)
 @example(case=((3, 16, 18, 18), (16, 16, 3, 3), SAME_3X3), rule="sign_shifted", layouts=LAYOUTS[::-1])
@@ -116,10 +146,14 @@ def test_gradients_equal_those_of_fake_quantization(case, rule, layouts, device)
     assert_close(problem.gradients("cpu", torch.float64, fused=True), exact, rtol=1e-6, atol=1e-6)
     for results in on_both_backends(lambda: problem.gradients(device, torch.float32, fused=True)):
         for result, expected in zip(results, exact, strict=True):
-            assert_close(result.cpu(), expected.float(), rtol=1e-4, atol=1e-5 * max(1, expected.abs().max().item()))
+            assert_close(
+                result.cpu(), expected.float(), rtol=1e-4, atol=1e-5 * max(1, expected.abs().max().item())
+            )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("rule", ["sign_ede", "round"])
 def test_errors_are_at_most_twice_those_of_pytorch(dtype, rule, device):
     problem = Problem(((4, 32, 9, 9), (48, 32, 3, 3), Geometry(2, 1, 1, 1, 1, 1)), rule, LAYOUTS[::-1])

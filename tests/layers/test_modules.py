@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+from timm import layers as timm_layers
+from torch import nn
+from torch.testing import assert_close
+
+import fastbin
+from fastbin import FastbinError, QuantConv2d, QuantLinear
+from fastbin.layers import quantize_layer
+
+CONVS = {
+    "same": lambda: nn.Conv2d(4, 6, (2, 4), padding="same", dilation=(1, 2)),
+    "reflect": lambda: nn.Conv2d(4, 6, 3, 2, 1, padding_mode="reflect", groups=2),
+    "tensorflow": lambda: timm_layers.Conv2dSame(4, 6, 3, 2),
+    "standardised": lambda: timm_layers.StdConv2dSame(4, 6, 3, 2),
+    "scaled": lambda: timm_layers.ScaledStdConv2d(4, 6, 3, gain_init=0.7),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("kind", CONVS)
+def test_a_quantized_layer_computes_what_its_original_did(kind, backend, device):
+    original, x = CONVS[kind]().to(device), torch.randn(2, 4, 10, 9, device=device)
+    layer = quantize_layer(copy.deepcopy(original))
+    with fastbin.full_precision(layer):
+        assert_close(layer(x), original(x))
+    assert 0 < (layer(x) - original(x)).norm() < 0.02 * original(x).norm()
+
+
+@pytest.mark.parametrize("shape", [(33,), (5, 33), (2, 3, 33), (2, 3, 4, 33), (0, 33)])
+def test_a_linear_layer_takes_any_leading_dimensions(shape, backend, device):
+    layer = QuantLinear(33, 7, weight=3, activation=5).to(device)
+    x = torch.randn(shape, device=device, requires_grad=True)
+    y = layer(x)
+    weight = layer.quantized_weight().value.flatten(1)
+    expected = nn.functional.linear(layer.eval().input_quantizer(x) if x.numel() else x, weight, layer.bias)
+    assert_close(y, expected)
+    upstream, leaves = torch.randn_like(y), [x, layer.weight, layer.bias]
+    assert_close(torch.autograd.grad(y, leaves, upstream), torch.autograd.grad(expected, leaves, upstream))
+
+
+def test_an_unbatched_image_and_an_in_place_activation_work():
+    layer, x = QuantConv2d(3, 4, 3), torch.randn(3, 6, 6)
+    layer(x).relu_().sum().backward()
+    assert torch.equal(layer.eval()(x), layer(x[None])[0])
+    assert layer.weight.grad.abs().sum() > 0
+
+
+def test_under_autocast_the_accumulators_stay_exact(backend, device):
+    layer, x = QuantConv2d(64, 8, 3).to(device), torch.randn(2, 64, 5, 5, device=device, requires_grad=True)
+    fastbin.calibrate(layer, [x])
+    with torch.autocast(device.type, torch.float16):
+        y = layer.eval()(x)
+    assert torch.equal(y, layer(x).half())
+    y.sum().backward()
+    assert x.grad.dtype == layer.weight.grad.dtype == torch.float32
+
+
+def test_backward_runs_on_the_backend_of_its_forward(device, monkeypatch):
+    from fastbin.kernels import conv_backward
+
+    launched = []
+    monkeypatch.setattr(conv_backward, "launch", lambda kernel, *args, **kwargs: launched.append(kernel))
+    with fastbin.use_backend("triton"):
+        y = QuantLinear(4, 4).to(device)(torch.randn(2, 4, device=device, requires_grad=True))
+    with fastbin.use_backend("torch"):
+        y.sum().backward()
+    assert len(launched) == 2
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(FastbinError, match="Nearest: 8"):
+        QuantLinear(4, 4, weight=9)
+    with pytest.raises(FastbinError, match="takes 3 channels"):
+        QuantConv2d(3, 4, 3)(torch.randn(1, 5, 6, 6))
+    with pytest.raises(FastbinError, match="Conv1d"):
+        quantize_layer(nn.Conv1d(2, 2, 1))
+    with pytest.raises(FastbinError, match="Nearest: triton"), fastbin.use_backend("trition"):
+        pass
+    with pytest.raises(FastbinError, match="float64"), fastbin.use_backend("triton"):
+        QuantLinear(4, 4).double()(torch.randn(2, 4).double())
