@@ -23,5 +23,4 @@ def paper_defaults(chosen: PretrainingConfig) -> PretrainingConfig:
 
 
 if __name__ == "__main__":
-    # The method and the model are read first, because the other defaults follow them.
-    run_recipe(lambda chosen: run_recipe(pretrain, paper_defaults(chosen), PRETRAINING_DEMO), DEFAULTS)
+    run_recipe(pretrain, DEFAULTS, PRETRAINING_DEMO, defaults_for=paper_defaults)

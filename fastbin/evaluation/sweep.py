@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from fastbin.objectives.ssql import ssql_scheme
 from fastbin.schemes import get_scheme
 from fastbin.training.accuracy import evaluate_classifier
 from fastbin.training.folder import write_file
-from fastbin.training.image_task import ImageTask
+from fastbin.training.image_task import ImageConfig, ImageTask
 
 SWEEP = ("float", "w8a8", "w6a6", "w5a5", "w4a4", "w3a3", "w2a8", "w2a4")
 CALIBRATION_IMAGES = 1024
@@ -47,6 +48,25 @@ def setting_names(settings: Sequence[str]) -> tuple[str, ...]:
         raise FastbinError("--settings needs at least one setting, such as float or w4a4.")
     bits = dict.fromkeys(map(bits_of, settings))
     return tuple("float" if pair is None else f"w{pair[0]}a{pair[1]}" for pair in bits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig(ImageConfig):
+    """Evaluate a backbone over a sweep of bit widths."""
+
+    model: str = "resnet18.a1_in1k"
+    """A pretraining run, another saved model, or a timm name."""
+    crop: float | None = 0.875
+    """Central share of an image that is evaluated."""
+    settings: tuple[str, ...] = SWEEP
+    """float, or weight and activation bits as w4a4 or 4w4a."""
+    calibration_images: int = CALIBRATION_IMAGES
+    """Training images that set the activation ranges."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_range("calibration_images", low=1)
+        setting_names(self.settings)
 
 
 def calibrate_on_training_set(model: nn.Module, task: ImageTask, images: int = CALIBRATION_IMAGES) -> None:
@@ -103,6 +123,12 @@ class Sweep:
         }
         curves = {f"top1_{setting}": scores[setting]["top1"] for setting in self.names[1:]}
         return scores[self.names[0]] | curves | {"sweep": scores}
+
+    def model_files(self, run: Path) -> dict[str, Path]:
+        """Where a run keeps the model of each quantized setting."""
+        return {
+            setting: run / MODELS / f"{setting}.safetensors" for setting in self.names if setting != "float"
+        }
 
     def save(self, setting: str, path: Path, metadata: Mapping[str, Any]) -> None:
         """Write a file that `fastbin.load` turns into the model at this setting."""

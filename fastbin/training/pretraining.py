@@ -1,6 +1,6 @@
 """What the self-supervised recipes set up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,7 +41,7 @@ class PretrainingConfig(ImageConfig):
     scheme: str | None = "ssql"
     """ssql draws bit widths at each step. float is the plain method; pact-w4a4 and others fix the bits."""
     method: Literal["simsiam", "byol", "moco", "simclr"] = "simsiam"
-    ssql: Synergy = Synergy()
+    ssql: Synergy = field(default_factory=Synergy)
     head_width: int = 2048
     """Of the projector."""
     predictor_width: int = 2048
