@@ -20,7 +20,7 @@ class QatConfig(ClassificationConfig):
 
     model: str = "resnet18.a1_in1k"
     scheme: str | None = "w4a4"
-    """How to quantize: w4a4, lsq-w2a2, w4a32, reactnet, float... A saved quantized model keeps its own by default."""
+    """w4a4, lsq-w2a2, w4a32, reactnet, float... By default a saved quantized model keeps its own."""
     epochs: int = 90
     lr: float = 0.01
     overrides: tuple[str, ...] = ()

@@ -32,7 +32,7 @@ def draw_curves(folder: Path) -> None:
             colour, marker = "C0" if split == "train" else "C1", "." if len(points) < 50 else ""
             axes.plot(list(points), list(points.values()), marker=marker, color=colour, label=split)
         axes.set_title(name, parse_math=False)
-        axes.legend(loc="best" if len(splits) > 1 else "center right", frameon=False)
+        axes.legend(loc="best", frameon=False)
     picture = BytesIO()
     figure.savefig(picture, format="png", dpi=100)
     write_file(folder / CURVES, picture.getvalue())

@@ -30,7 +30,8 @@ def check_output(config: TrainConfig) -> None:
     if folder.exists() and not folder.is_dir():
         raise FastbinError(f"--output {folder} is a file, not a folder.")
     held = [name for name in (CONFIG, METRICS, RESULT, MODEL, CHECKPOINT, CURVES) if (folder / name).exists()]
-    if not held:
+    # A run that failed before its first log row, say for lack of memory, has nothing to lose.
+    if not held or (held == [CONFIG, METRICS] and (folder / METRICS).stat().st_size == 0):
         return
     if not config.resume:
         raise FastbinError(
@@ -56,7 +57,7 @@ def claim_folder(config: TrainConfig) -> Iterator[Path]:
         check_output(config)
         for unfinished in folder.glob(".writing-*"):  # left by a run that was killed in `write_atomically`
             shutil.rmtree(unfinished, ignore_errors=True)
-        if not (folder / CONFIG).exists():
+        if not (folder / CHECKPOINT).exists():
             write_json(folder / CONFIG, config.to_json())
         yield folder
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from fastbin.errors import FastbinError
 from fastbin.training.config import TrainConfig
 from fastbin.training.folder import METRICS, finite_or_null, reporting_write_errors
-from fastbin.training.processes import create_accelerator
+from fastbin.training.processes import create_accelerator, say
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
@@ -44,7 +44,8 @@ class Log:
         self._epochs = config.epochs
         with reporting_write_errors(self._path):
             self._path.touch()
-            os.truncate(self._path, min(size, self._path.stat().st_size))
+            self._size_to_keep = min(size, self._path.stat().st_size)
+            os.truncate(self._path, self._size_to_keep)
         self._trackers = []
         if config.trackers:
             accelerator = create_accelerator(log_with=list(config.trackers), project_dir=str(folder))
@@ -64,10 +65,11 @@ class Log:
             total=steps, initial=step, bar_format=_BAR, mininterval=pause, smoothing=0, leave=False
         )
 
-    def size_on_disk(self) -> int:
+    def size_to_keep(self) -> int:
+        """Bytes up to the last training row, once they are on disk. A resumed run repeats what came after."""
         with reporting_write_errors(self._path), self._path.open("ab") as file:
             os.fsync(file.fileno())
-            return file.tell()
+        return self._size_to_keep
 
     def advance(self, epoch: int) -> None:
         self._bar.set_description_str(f"epoch {epoch}/{self._epochs}", refresh=False)
@@ -80,6 +82,7 @@ class Log:
         for tracker in self._trackers:
             tracker.log({f"{split}/{name}": value for name, value in numbers_in(metrics).items()}, step=step)
         if split == "train":
+            self._size_to_keep = self._path.stat().st_size
             wait = metrics["data_wait_seconds"] / (metrics["data_wait_seconds"] + metrics["step_seconds"])
             self._bar.set_postfix_str(
                 f"{metrics['images_per_second']:,.0f} images/s, data wait {wait:.0%}, "
@@ -87,8 +90,7 @@ class Log:
                 refresh=False,
             )
         else:
-            self._bar.write(f"epoch {epoch:.4g}/{self._epochs}: {described(metrics)}", file=sys.stdout)
-            sys.stdout.flush()
+            say(f"epoch {epoch:.4g}/{self._epochs}: {described(metrics)}")
 
     def close(self) -> None:
         self._bar.close()

@@ -206,7 +206,7 @@ class _Run:
             kept = f"The checkpoint of step {self.saved_step} is kept"
         raise FastbinError(
             f"Training stopped being finite at step {step}, first in {where}. {kept}. "
-            "A lower --lr, --warmup-epochs or --clip-grad may help."
+            "Try a lower --lr, or add --warmup-epochs or --clip-grad."
         )
 
     def _write(self, split: str, metrics: dict[str, Any]) -> None:
@@ -243,7 +243,7 @@ class _Run:
             "step": self.step,
             "run_id": self.run_id,
             "seconds": time.monotonic() - self.started,
-            "log_size": self.log.size_on_disk(),
+            "log_size": self.log.size_to_keep(),
             "data": self._data_size(),
         }
         write_checkpoint(self.folder / CHECKPOINT, self.train_step, position)

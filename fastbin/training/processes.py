@@ -1,6 +1,7 @@
 """The processes of a run: their devices, their seeds, and what keeps them in step."""
 
 import random
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +14,7 @@ from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from tqdm import tqdm
 
 from fastbin.errors import FastbinError
 from fastbin.objectives import ranks
@@ -36,9 +38,10 @@ def create_accelerator(find_unused_parameters: bool = False, **options: Any) -> 
 
 
 def say(message: str) -> None:
-    """Print once, however many processes there are."""
+    """Print once, however many processes there are, and clear of the progress bar."""
     if ranks.rank() == 0:
-        print(message, flush=True)
+        tqdm.write(message)
+        sys.stdout.flush()
 
 
 def reseed(device: torch.device, *keys: int) -> None:

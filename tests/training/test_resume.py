@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fastbin.errors import FastbinError
+from fastbin.training import loop
 from tests.training.children import exit_code, spawn, wait_until
 from tests.training.toy import ToyConfig, assert_same_run, saved, saved_step, signal_at, train_toy
 
@@ -110,6 +111,15 @@ def test_a_signal_while_waiting_for_data_checkpoints_at_once(number, unbroken, t
         train_toy(replace(CONFIG, output=tmp_path), before=signal_at(number, 1, 2))
     assert (stopped.value.code, saved_step(tmp_path)) == (128 + number, 7)
     assert signal.getsignal(number) == handler
+    resume(tmp_path)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_stop_just_after_an_evaluation_logs_it_once(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop._Run, "_due", lambda *_: False)  # as if epochs were too short to checkpoint
+    with pytest.raises(SystemExit):
+        train_toy(replace(CONFIG, output=tmp_path), before=signal_at(signal.SIGTERM, 2, 0))
+    assert saved_step(tmp_path) == 10
     resume(tmp_path)
     assert_same_run(tmp_path, unbroken)
 

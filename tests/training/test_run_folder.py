@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import pytest
 from accelerate.utils import LoggerType
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fastbin.errors import FastbinError
 from fastbin.training import log, run_recipe, window
@@ -85,6 +86,13 @@ def test_an_existing_run_or_model_is_never_overwritten(tmp_path):
         assert files_in(tmp_path) == before
 
 
+def test_a_run_that_failed_at_once_can_be_retried_with_other_settings(tmp_path):
+    with pytest.raises(MemoryError):
+        train_toy(ToyConfig(output=tmp_path), before=Mock(side_effect=MemoryError))
+    train_toy(ToyConfig(output=tmp_path, accumulate=2, max_steps=1))
+    assert json.loads((tmp_path / "config.json").read_text())["accumulate"] == 2
+
+
 def hold_with_a_forked_worker(config, pid_file):
     with claim_folder(config):
         if worker := os.fork():
@@ -108,11 +116,10 @@ def test_two_runs_cannot_share_a_folder_but_a_dead_ones_workers_do_not_hold_it(t
 
 
 def test_tensorboard_shows_one_unbroken_curve_after_a_resume(tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     config = ToyConfig(output=tmp_path, epochs=2, trackers=("tensorboard",), resume=True)
     train_toy(replace(config, max_steps=3))
     train_toy(config)
-    board = events.EventAccumulator(str(tmp_path / "fastbin")).Reload()
+    board = EventAccumulator(str(tmp_path / "fastbin")).Reload()
     logged = {row["step"]: row["loss"] for row in rows(tmp_path, "train")}
     assert {event.step: event.value for event in board.Scalars("train/loss")} == pytest.approx(logged)
     assert board.Scalars("val/top1")[-1].value == pytest.approx(rows(tmp_path, "val")[-1]["top1"])
