@@ -22,17 +22,17 @@ def _pool_views(
     channels = (tl.program_id(1) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
     valid = channels < channel_count
     settings = rules.read_grid(grid, channels, valid, PER_CHANNEL)
-    code_sums = tl.zeros((BLOCK_PIXELS, BLOCK_CHANNELS), tl.float32)
+    level_sums = tl.zeros((BLOCK_PIXELS, BLOCK_CHANNELS), tl.float32)
     sums = tl.zeros((BLOCK_PIXELS, BLOCK_CHANNELS), tl.float32)
     for start in range(0, pixel_count, BLOCK_PIXELS):
         pixels = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
         inside = (pixels < pixel_count) & valid
         values = layout.read(x, image * pixel_count + pixels, channels, inside)
-        code_sums += tl.where(inside, rules.quantize(values, settings, RULE, IS_SIGN)[0], 0.0)
+        level_sums += tl.where(inside, rules.quantize(values, settings, RULE, IS_SIGN)[0], 0.0)
         sums += values
     own = image.to(tl.int64) * channel_count + channels
-    mean_codes = tl.sum(code_sums, 0, keep_dims=True) / pixel_count
-    tl.store(quantized_means + own, settings[0] * (mean_codes - settings[1]), valid)
+    mean_levels = tl.sum(level_sums, 0, keep_dims=True) / pixel_count
+    tl.store(quantized_means + own, settings[0] * mean_levels, valid)
     tl.store(real_means + own, tl.sum(sums, 0, keep_dims=True) / pixel_count, valid)
 
 

@@ -1,6 +1,5 @@
 """What the CMIM recipes share: their flags, their presets and the run."""
 
-from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -93,13 +92,14 @@ def run_cmim_recipe(
     demo: Mapping[str, Any] = DIGITS_DEMO,
     args: Sequence[str] | None = None,
 ) -> None:
-    """`run_recipe`, with --preset read first so that the other flags override it."""
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--preset")
-    preset = PRESETS.get(parser.parse_known_args(args)[0].preset)
-    if preset is not None:
-        defaults = replace(defaults, **{"cmim_weight": paper_weight} | preset)
-    run_recipe(train_cmim, defaults, demo, args)
+    """`run_recipe`, where --preset changes the defaults and the other flags still override it."""
+
+    def defaults_for(chosen: CmimConfig) -> CmimConfig:
+        if chosen.preset is None:
+            return defaults
+        return replace(defaults, **{"cmim_weight": paper_weight} | PRESETS[chosen.preset])
+
+    run_recipe(train_cmim, defaults, demo, args, defaults_for=defaults_for)
 
 
 def _described(objective: CMIM) -> str:

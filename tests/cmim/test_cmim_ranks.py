@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastbin.objectives import ranks
 from fastbin.objectives.cmim import CMIM
 from tests.cmim.nets import SIDE, make_batch, small_net
+from tests.training.children import on_ranks
 
 SETTINGS = {
     "banks": {"bank_size": 16},
@@ -31,15 +32,15 @@ def gradients_and_banks(options):
     return [weight.grad for weight in objective.parameters()], objective.bank and objective.bank.state_dict()
 
 
-def run_rank(rank, folder):
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
-    torch.save({name: gradients_and_banks(each) for name, each in SETTINGS.items()}, f"{folder}/{rank}.pt")
+def run_rank(folder):
+    dist.init_process_group("gloo")
+    results = {name: gradients_and_banks(each) for name, each in SETTINGS.items()}
+    torch.save(results, folder / f"{ranks.rank()}.pt")
     dist.destroy_process_group()
 
 
-def test_two_ranks_equal_one_large_batch(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+def test_two_ranks_equal_one_large_batch(tmp_path):
+    assert on_ranks(2, run_rank, tmp_path) == [0, 0]
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     alone = {name: gradients_and_banks(each) for name, each in SETTINGS.items()}
