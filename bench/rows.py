@@ -21,10 +21,7 @@ PACKAGES = ("torch", "triton", "timm", "pillow", "brevitas", "torchao", "onnxrun
 def append_row(path: Path, row: Row) -> Row:
     """Stamp the row and write it at once, so that a run cut short keeps it. The row's own keys win."""
     stamped = row | {key: value for key, value in stamp().items() if key not in row}
-    line = json.dumps(stamped, allow_nan=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
-        file.write(line + "\n")
+    _write(path, stamped)
     return stamped
 
 
@@ -38,6 +35,21 @@ def read_rows(path: Path) -> list[Row]:
         except json.JSONDecodeError as error:
             raise ValueError(f"Line {number} of {path} is not JSON: {error}.") from error
     return rows
+
+
+def merge_rows(source: Path, target: Path) -> None:
+    """Append the rows of `source` that `target` does not hold yet."""
+    known = {json.dumps(row) for row in read_rows(target)}
+    for row in read_rows(source):
+        if json.dumps(row) not in known:
+            _write(target, row)
+
+
+def _write(path: Path, row: Row) -> None:
+    line = json.dumps(row, allow_nan=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
 
 
 def latest(rows: list[Row], *keys: str) -> list[Row]:

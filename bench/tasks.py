@@ -38,6 +38,10 @@ class Settings:
     """Processes that compile at once. All others are stopped while one measures. None suits the machine."""
 
     @property
+    def on_gpu(self) -> bool:
+        return HAS_GPU
+
+    @property
     def device(self) -> torch.device:
         return torch.device("cuda" if HAS_GPU else "cpu")
 

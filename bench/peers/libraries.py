@@ -107,6 +107,4 @@ LIBRARIES: dict[str, type[LibraryRounding]] = {
 
 def installed_libraries(layer: type) -> dict[str, type[LibraryRounding]]:
     """Those that are installed and serve this kind of layer."""
-    return {
-        name: kind for name, kind in LIBRARIES.items() if layer in kind.layers and find_spec(kind.package)
-    }
+    return {name: kind for name, kind in LIBRARIES.items() if layer in kind.layers and find_spec(kind.package)}

@@ -67,9 +67,7 @@ class RPReLU(nn.Module):
 class Unit(nn.Module):
     def __init__(self, inputs: int, outputs: int, size: int, stride: int, binary: bool) -> None:
         super().__init__()
-        self.conv = (BinaryConv if binary else nn.Conv2d)(
-            inputs, outputs, size, stride, size // 2, bias=False
-        )
+        self.conv = (BinaryConv if binary else nn.Conv2d)(inputs, outputs, size, stride, size // 2, bias=False)
         self.bn, self.act = nn.BatchNorm2d(outputs), RPReLU(outputs)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -19,9 +19,7 @@ class Classifier(nn.Module):
 class PlainStep:
     """`step(*inputs)` trains once and returns the loss. Set `function` to a compiled form of the module."""
 
-    def __init__(
-        self, module: nn.Module, optimizer: str, lr: float, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, module: nn.Module, optimizer: str, lr: float, device: torch.device, dtype: torch.dtype) -> None:
         torch.backends.cudnn.benchmark = True
         self.module = module.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.function: Callable[..., Tensor] = module
@@ -30,9 +28,7 @@ class PlainStep:
         self.optimizer = (
             torch.optim.SGD(weights, lr, momentum=0.9, weight_decay=1e-4, fused=True)
             if optimizer == "sgd"
-            else torch.optim.Adam(
-                weights, lr, weight_decay=1e-4, fused=True, capturable=device.type == "cuda"
-            )
+            else torch.optim.Adam(weights, lr, weight_decay=1e-4, fused=True, capturable=device.type == "cuda")
         )
 
     def loss(self, *inputs: object) -> Tensor:

@@ -1,0 +1,1 @@
+"""Single kernels, ops and layers beside their peers."""
