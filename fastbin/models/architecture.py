@@ -68,9 +68,12 @@ def _module_difference(mine: nn.Module, built: nn.Module) -> str | None:
         settings = [_setting(getattr(module, name, None)) for module in (mine, built)]
         if _NO_SETTING not in settings and settings[0] != settings[1]:
             return name
-    for name in mine._non_persistent_buffers_set:  # a file does not hold these
+    # A file does not hold these. One that has taken another shape is a cache, which forward fills.
+    for name in mine._non_persistent_buffers_set:
         own, other = mine._buffers.get(name), built._buffers.get(name)
-        if own is not None and (other is None or not own.cpu().equal(other.to(own.dtype))):
+        if own is None or other is None or own.shape != other.shape:
+            continue
+        if not own.cpu().equal(other.to(own.dtype)):
             return name
     return None
 
@@ -80,8 +83,9 @@ def difference(model: nn.Module, built: nn.Module) -> str | None:
     mine, theirs = (dict(each.named_modules(remove_duplicate=False)) for each in (model, built))
     for name in {**mine, **theirs}:
         if name not in mine or name not in theirs:
-            return name
-        if part := _module_difference(mine[name], theirs[name]):
+            if not isinstance(mine.get(name), DropPath):  # some blocks hold None in its place
+                return name
+        elif part := _module_difference(mine[name], theirs[name]):
             return f"{name or 'the model'} ({part})"
     shapes, built_shapes = ({k: t.shape for k, t in each.state_dict().items()} for each in (model, built))
     return next((key for key in {**shapes, **built_shapes} if shapes.get(key) != built_shapes.get(key)), None)

@@ -75,11 +75,12 @@ def quantize(model: Model, scheme: str | Scheme, example: Any = None) -> Model:
     """
     scheme = get_scheme(scheme)
     check_trainable(model)
-    if plan_of(model).layers:
-        raise FastbinError(
-            f"The model is already quantized as {plan_of(model).scheme.name}. "
-            "fastbin.set_bits changes its bit widths."
-        )
+    for name, part in model.named_modules():
+        if plan_of(part).layers:
+            raise FastbinError(
+                f"{f'Part {name} of the' if name else 'The'} model is already quantized as "
+                f"{plan_of(part).scheme.name}. fastbin.set_bits changes its bit widths."
+            )
     if scheme.is_float and not scheme.overrides:
         return model
     _call_every_layer(model)

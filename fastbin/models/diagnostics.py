@@ -35,7 +35,7 @@ def _shares(quantizer: InputQuantizer, x: Tensor) -> Tensor:
     else:
         codes, passes = rules.quantize(x, grid, "round_closed", with_passes=True)
         assert passes is not None
-        positive, clipped = codes > rules.column(grid, rules.ZERO), ~passes
+        positive, clipped = codes > rules.column(grid, rules.ZERO), passes == 0
     return torch.stack([positive.float().mean(), clipped.float().mean()])
 
 

@@ -48,7 +48,7 @@ def create_model(name: str, scheme: str | Scheme = "float", **arguments: Any) ->
     try:
         model = timm.create_model(name, **arguments)
     except TypeError as error:
-        if "unexpected keyword" not in str(error):
+        if "keyword argument" not in str(error):
             raise
         raise FastbinError(f"Cannot build {name}: {error}.") from error
     if is_registered:

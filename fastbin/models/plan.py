@@ -91,7 +91,9 @@ def why_not_run(use: LayerUse | None) -> str | None:
     return "it is not called" if use is not None and not use.outputs else None
 
 
-def _exemption(name: str, scheme: Scheme, use: LayerUse | None, is_first: bool, is_last: bool) -> str | None:
+def _exemption(
+    name: str, layer: nn.Module, scheme: Scheme, use: LayerUse | None, is_first: bool, is_last: bool
+) -> str | None:
     """Why a layer that could be quantized stays float, unless an override names it."""
     origin = Origin.FEATURES if use is None else use.origin
     reasons = {
@@ -100,6 +102,7 @@ def _exemption(name: str, scheme: Scheme, use: LayerUse | None, is_first: bool, 
         _FIRST: is_first or origin == Origin.IMAGE,
         "classifier": is_last,
         "downsampling": scheme.is_binary and ("downsample" in name or "shortcut" in name),
+        "it has one input": scheme.is_binary and getattr(layer, "in_features", None) == 1,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -139,7 +142,7 @@ def make_plan(model: nn.Module, scheme: Scheme, probe: Probe | None) -> Plan:
     for name, layer in layers.items():
         use, chosen = probe.uses[layer] if probe else None, _override(name, scheme)
         if chosen is None:
-            exemption = _exemption(name, scheme, use, layer in first, layer in last)
+            exemption = _exemption(name, layer, scheme, use, layer in first, layer in last)
         else:
             exemption = "overridden" if chosen.is_float else None
         unfit = "already quantized" if isinstance(layer, QuantLayer) else obstacle(layer)

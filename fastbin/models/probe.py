@@ -18,6 +18,7 @@ from fastbin.layers import unfused
 from fastbin.ops.backend import use_backend
 
 WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+_IMAGE_CHANNELS = 4  # at most, as a rule
 _NORMS = {"batch_norm", "layer_norm", "group_norm", "rms_norm", "instance_norm"}
 _PRODUCTS = {"linear", "conv2d", "matmul", "einsum", "embedding", "multi_head_attention_forward"}
 _REARRANGEMENTS = {
@@ -175,15 +176,16 @@ def fixed_image_size(model: nn.Module) -> list[int] | None:
 
 def usual_input_shape(model: nn.Module) -> list[int] | None:
     """The shape of one input, as far as the model tells."""
-    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)), None)
     config = getattr(model, "pretrained_cfg", None) or {}
-    if first is None:
-        return None
-    if isinstance(first, nn.Linear) and not config:
-        return [1, first.in_features]
+    widths = [module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)]
+    if not widths and not config:
+        return next(([1, each.in_features] for each in model.modules() if isinstance(each, nn.Linear)), None)
     channels, *size = config.get("input_size", (3, 224, 224))
-    channels = getattr(model, "in_chans", first.in_channels if isinstance(first, nn.Conv2d) else channels)
-    return [1, channels, *(fixed_image_size(model) or size)]
+    if widths and config:
+        channels = widths[0]
+    elif widths:  # the stem need not be the first layer that a module defines
+        channels = next((width for width in widths if width <= _IMAGE_CHANNELS), widths[0])
+    return [1, getattr(model, "in_chans", channels), *(fixed_image_size(model) or size)]
 
 
 def probe(model: nn.Module, example: Any = None) -> Probe | None:

@@ -67,7 +67,7 @@ class LsqWeight(WeightQuantizer):
         magnitude = self.range.magnitude
         if not self.range.is_primed:
             # Until training fixes it, the step follows the weights, which may still be replaced.
-            magnitude = magnitude.where(self.range.state[:, 3] > 0, measure_range(weight)[2])
+            magnitude = magnitude.where(self.range.state[:, 3] > 0, measure_range(weight)[2].sum())
         grid = _lsq_grid(
             self.bits, torch.ones_like(self.range.is_signed), magnitude, self.step_change, weight.numel()
         )

@@ -13,6 +13,7 @@ from fastbin.quantizers.sign import MagnitudeSignWeight
 from fastbin.quantizers.spec import QuantizerSpec
 
 _ALTERNATIONS = 3
+_FIRST_ANGLE = math.pi / 8  # at the paper's pi / 2, neither the weights nor the angle get any gradient
 
 
 class RotatedWeight(MagnitudeSignWeight):
@@ -22,7 +23,7 @@ class RotatedWeight(MagnitudeSignWeight):
     right: Tensor
     rotated_at: Tensor
 
-    def __init__(self, spec: QuantizerSpec, weight: Tensor, angle: float = math.pi / 2) -> None:
+    def __init__(self, spec: QuantizerSpec, weight: Tensor, angle: float = _FIRST_ANGLE) -> None:
         super().__init__(spec, weight, surrogate="rbnn")
         length = weight[0].numel()
         rows = next(size for size in range(math.isqrt(length), 0, -1) if length % size == 0)
