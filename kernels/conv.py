@@ -27,7 +27,14 @@ RUN_TIME_SIZES = ["row_count", "height", "width", "out_height", "out_width"]
 
 
 @triton.jit
-def _zero_point_terms(filters, grid, corrections, padding, depth, BLOCK: tl.constexpr):
+def _zero_point_terms(
+    filters: tl.tensor,
+    grid: tl.tensor,
+    corrections: tl.tensor,
+    padding: tl.tensor,
+    depth: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Each filter's sum times the zero point, and a run of zero-point codes for the borders to read."""
     zero = tl.load(grid + 1).to(tl.int32)
     total = tl.zeros((BLOCK,), tl.int32)
@@ -41,15 +48,25 @@ def _zero_point_terms(filters, grid, corrections, padding, depth, BLOCK: tl.cons
 
 @triton.jit
 def accumulate_tile(
-    codes, padding, corrections, filters, filter_zero, row_count, height, width, out_height, out_width,
-    WINDOW: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-):  # fmt: skip
+    codes: tl.tensor,
+    padding: tl.tensor,
+    corrections: tl.tensor,
+    filters: tl.tensor,
+    filter_zero: tl.tensor,
+    row_count: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    WINDOW: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> tl.tuple:
     """This program's exact sums as floats, its row tile, rows, output channels and which of those exist."""
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * WINDOW.inputs
     STEPS: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
-    row_tile, group, first_column = own_columns(
-        tl.program_id(0), WINDOW.groups, WINDOW.outputs, BLOCK_COLUMNS
-    )
+    row_tile, group, first_column = own_columns(tl.program_id(0), WINDOW.groups, WINDOW.outputs, BLOCK_COLUMNS)
     rows = (row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
     columns = (first_column + tl.arange(0, BLOCK_COLUMNS))[None, :]
     row_valid, column_valid = rows < row_count, columns < WINDOW.outputs
@@ -88,10 +105,26 @@ def accumulate_tile(
 
 @triton.jit(do_not_specialize=RUN_TIME_SIZES)
 def _convolve(
-    codes, padding, corrections, filters, filter_zero, row_count, height, width, out_height, out_width,
-    scale, filter_scales, bias, out, moments,
-    WINDOW: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-):  # fmt: skip
+    codes: tl.tensor,
+    padding: tl.tensor,
+    corrections: tl.tensor,
+    filters: tl.tensor,
+    filter_zero: tl.tensor,
+    row_count: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    scale: tl.tensor,
+    filter_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tuple,
+    moments: tl.tensor,
+    WINDOW: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
     total, row_tile, rows, outputs, column_valid = accumulate_tile(
         codes, padding, corrections, filters, filter_zero, row_count, height, width, out_height, out_width,
         WINDOW, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
@@ -101,9 +134,7 @@ def _convolve(
         total += tl.load(bias + outputs, column_valid, 0).to(tl.float32)
     stored = layout.write(out, rows, outputs, (rows < row_count) & column_valid, total)
     if moments is not None:
-        write_moments(
-            moments, stored, row_tile, row_count, rows, outputs, column_valid, WINDOW.groups * WINDOW.outputs
-        )
+        write_moments(moments, stored, row_tile, row_count, rows, outputs, column_valid, WINDOW.groups * WINDOW.outputs)
 
 
 class Filters(NamedTuple):
@@ -122,7 +153,12 @@ class Filters(NamedTuple):
         row_tiles = ceil_div(rows, tiles["BLOCK_ROWS"])
         programs = row_tiles * window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"])
         dense = codes.contiguous(memory_format=torch.channels_last)
-        return row_tiles, programs, (dense, *self[1:], rows, *codes.shape[2:], *size), {"WINDOW": window, **tiles}
+        return (
+            row_tiles,
+            programs,
+            (dense, *self[1:], rows, *codes.shape[2:], *size),
+            {"WINDOW": window, **tiles},
+        )
 
 
 def prepare_filters(codes: Tensor, zero: Tensor | None, grid: Tensor | None, geometry: list[int]) -> Filters:
@@ -146,5 +182,15 @@ def convolve_codes(
     row_tiles, programs, arguments, options = filters.plan(codes, size)
     out = allocate(codes, (codes.shape[0], outputs, *size), dtype, channels_last)
     moments = scale.new_empty((3, outputs, row_tiles)) if with_moments else None
-    launch(_convolve, (programs,), *arguments, scale, weight_scale.contiguous(), bias, view(out), moments, **options)
+    launch(
+        _convolve,
+        (programs,),
+        *arguments,
+        scale,
+        weight_scale.contiguous(),
+        bias,
+        view(out),
+        moments,
+        **options,
+    )
     return out, or_empty(moments, scale)

@@ -25,8 +25,8 @@ from fastbin.kernels.window import (
 
 @triton.jit
 def _phase_taps(
-    position, TAPS: tl.constexpr, STRIDE: tl.constexpr, DILATION: tl.constexpr, STEP: tl.constexpr
-):
+    position: tl.tensor, TAPS: tl.constexpr, STRIDE: tl.constexpr, DILATION: tl.constexpr, STEP: tl.constexpr
+) -> tl.tuple:
     """The first tap that reaches inputs at this padded position modulo the stride, and how many do."""
     first = 0
     if STRIDE > 1:
@@ -37,12 +37,30 @@ def _phase_taps(
 
 @triton.jit(do_not_specialize=["images", "height", "width", "out_height", "out_width"])
 def _input_gradient(
-    filters, upstream, kept_input, passes, grid, addend, gradient, learned,
-    images, height, width, out_height, out_width,
-    WINDOW: tl.constexpr, STEP_Y: tl.constexpr, STEP_X: tl.constexpr, PRECISION: tl.constexpr,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-):  # fmt: skip
+    filters: tl.tensor,
+    upstream: tl.tuple,
+    kept_input: tl.tuple,
+    passes: tl.tensor,
+    grid: tl.tensor,
+    addend: tl.tuple,
+    gradient: tl.tuple,
+    learned: tl.tensor,
+    images: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    WINDOW: tl.constexpr,
+    STEP_Y: tl.constexpr,
+    STEP_X: tl.constexpr,
+    PRECISION: tl.constexpr,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
     # A tile holds input pixels of one phase of the stride. They share their taps, so none multiplies a hole.
     PHASES: tl.constexpr = WINDOW.stride_y * WINDOW.stride_x
     row_tile, group, first_column = own_columns(tl.program_id(0), WINDOW.groups, WINDOW.inputs, BLOCK_COLUMNS)
@@ -57,18 +75,16 @@ def _input_gradient(
         rows, row_valid = (image * height + y) * width + x, (image < images) & (y < height) & (x < width)
     columns = (first_column + tl.arange(0, BLOCK_COLUMNS))[None, :]
     column_valid = columns < WINDOW.inputs
-    first_y, taps_y = _phase_taps(
-        phase_y + WINDOW.top, WINDOW.height, WINDOW.stride_y, WINDOW.dilation_y, STEP_Y
-    )
-    first_x, taps_x = _phase_taps(
-        phase_x + WINDOW.left, WINDOW.width, WINDOW.stride_x, WINDOW.dilation_x, STEP_X
-    )
+    first_y, taps_y = _phase_taps(phase_y + WINDOW.top, WINDOW.height, WINDOW.stride_y, WINDOW.dilation_y, STEP_Y)
+    first_x, taps_x = _phase_taps(phase_x + WINDOW.left, WINDOW.width, WINDOW.stride_x, WINDOW.dilation_x, STEP_X)
+    # A phase may have no taps. Pipelining hoists a division out of the loop, so it must never be by 0.
+    row_taps = tl.maximum(taps_x, 1)
 
     accumulator = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     for step in range(tl.cdiv(taps_y * taps_x * WINDOW.outputs, BLOCK_DEPTH)):
         taps, outputs = split_depth(step * BLOCK_DEPTH, WINDOW.outputs, BLOCK_DEPTH)
         outputs += group * WINDOW.outputs
-        tap_y, tap_x = first_y + taps // taps_x * STEP_Y, first_x + taps % taps_x * STEP_X
+        tap_y, tap_x = first_y + taps // row_taps * STEP_Y, first_x + taps % row_taps * STEP_X
         tap_valid = taps < taps_y * taps_x
         valid = row_valid & tap_valid[None, :]
         if WINDOW.pointwise:
@@ -80,9 +96,7 @@ def _input_gradient(
             pixels = (image * out_height + out_y) * out_width + out_x
         patch = tl.load(layout.locate(upstream, pixels, outputs[None, :]), valid, 0)
         filter_rows = ((outputs * WINDOW.height + tap_y) * WINDOW.width + tap_x).to(tl.int64)
-        block = tl.load(
-            filters + filter_rows[:, None] * WINDOW.inputs + columns, tap_valid[:, None] & column_valid, 0
-        )
+        block = tl.load(filters + filter_rows[:, None] * WINDOW.inputs + columns, tap_valid[:, None] & column_valid, 0)
         accumulator = tl.dot(patch, block, accumulator, input_precision=PRECISION)
 
     channels = group * WINDOW.inputs + columns
@@ -99,14 +113,27 @@ def _input_gradient(
 
 @triton.jit(do_not_specialize=["row_count", "steps", "height", "width", "out_height", "out_width"])
 def _weight_gradient(
-    grid, source, upstream, partials, row_count, steps, height, width, out_height, out_width,
-    WINDOW: tl.constexpr, PRECISION: tl.constexpr, RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-):  # fmt: skip
+    grid: tl.tensor,
+    source: tl.tuple,
+    upstream: tl.tuple,
+    partials: tl.tensor,
+    row_count: tl.tensor,
+    steps: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    WINDOW: tl.constexpr,
+    PRECISION: tl.constexpr,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * WINDOW.inputs
-    depth_tile, group, first_column = own_columns(
-        tl.program_id(0), WINDOW.groups, WINDOW.outputs, BLOCK_COLUMNS
-    )
+    depth_tile, group, first_column = own_columns(tl.program_id(0), WINDOW.groups, WINDOW.outputs, BLOCK_COLUMNS)
     columns = (first_column + tl.arange(0, BLOCK_COLUMNS))[None, :]
     outputs, column_valid = group * WINDOW.outputs + columns, columns < WINDOW.outputs
     taps, channels = split_depth(depth_tile * BLOCK_DEPTH, WINDOW.inputs, BLOCK_DEPTH)
@@ -166,7 +193,7 @@ def weight_gradient(
     programs = ceil_div(window.depth, tiles["BLOCK_DEPTH"]) * column_tiles
     # The pixels are split among programs, and their parts summed in a fixed order: no float atomics.
     row_tiles = ceil_div(rows, tiles["BLOCK_ROWS"])
-    steps = max(8, ceil_div(row_tiles, ceil_div(4 * PROGRAMS_TO_FILL_A_CARD, programs)))
+    steps = max(8, ceil_div(row_tiles, max(1, 4 * PROGRAMS_TO_FILL_A_CARD // programs)))
     splits = ceil_div(row_tiles, steps)
     partials = grid.new_empty((splits, outputs, window.height, window.width, window.inputs))
     launch(

@@ -59,12 +59,18 @@ def elementwise_tiles(tensor: Tensor, elements: int = TILE_ELEMENTS) -> tuple[in
     block_channels = tile(channels, 8, 128 if rows > 1 else elements)
     block_rows = elements // block_channels
     row_tiles = ceil_div(rows, block_rows)
-    blocks = {"BLOCK_ROWS": block_rows, "BLOCK_CHANNELS": block_channels, "num_warps": max(4, elements // 1024)}
+    blocks = {
+        "BLOCK_ROWS": block_rows,
+        "BLOCK_CHANNELS": block_channels,
+        "num_warps": max(4, elements // 1024),
+    }
     return row_tiles, row_tiles * ceil_div(channels, block_channels), blocks
 
 
 @triton.jit
-def own_tile(row_count, channel_count, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr):
+def own_tile(
+    row_count: tl.tensor, channel_count: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr
+) -> tl.tuple:
     """This program's row tile, first channel, rows (a column), channels (a row) and bounds mask."""
     channel_tiles = tl.cdiv(channel_count, BLOCK_CHANNELS)
     row_tile = tl.program_id(0) // channel_tiles
@@ -76,19 +82,19 @@ def own_tile(row_count, channel_count, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS:
 
 
 @triton.jit
-def locate(tensor, rows, channels):
+def locate(tensor: tl.tuple, rows: tl.tensor, channels: tl.tensor) -> tl.tensor:
     """Pointers into a `view`. Offsets are 64-bit: a tensor may hold more than 2^31 elements."""
     images, pixels = (rows // tensor[1]).to(tl.int64), (rows % tensor[1]).to(tl.int64)
     return tensor[0] + (images * tensor[2] + pixels * tensor[3]) + channels.to(tl.int64) * tensor[4]
 
 
 @triton.jit
-def read(tensor, rows, channels, inside):
+def read(tensor: tl.tuple, rows: tl.tensor, channels: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(locate(tensor, rows, channels), inside, 0).to(tl.float32)
 
 
 @triton.jit
-def write(tensor, rows, channels, inside, values):
+def write(tensor: tl.tuple, rows: tl.tensor, channels: tl.tensor, inside: tl.tensor, values: tl.tensor) -> tl.tensor:
     """Store `values`, and return them as rounded to the tensor's dtype."""
     rounded = values.to(tensor[0].dtype.element_ty)
     tl.store(locate(tensor, rows, channels), rounded, inside)
@@ -96,26 +102,49 @@ def write(tensor, rows, channels, inside, values):
 
 
 @triton.jit
-def per_channel(vector, channels, channel_count):
+def per_channel(vector: tl.tensor, channels: tl.tensor, channel_count: tl.tensor) -> tl.tensor:
     return tl.load(vector + channels, channels < channel_count, 0).to(tl.float32)
 
 
 @triton.jit
-def write_partial(partials, plane, row_tile, row_tiles, channels, channel_count, valid, values):
+def write_partial(
+    partials: tl.tensor,
+    plane: tl.tensor,
+    row_tile: tl.tensor,
+    row_tiles: tl.tensor,
+    channels: tl.tensor,
+    channel_count: tl.tensor,
+    valid: tl.tensor,
+    values: tl.tensor,
+) -> None:
     """Store one tile's per-channel result in a [planes, channels, row tiles] tensor."""
     offsets = (plane * channel_count + channels).to(tl.int64) * row_tiles + row_tile
     tl.store(partials + offsets, values, valid)
 
 
 @triton.jit
-def _bit_bytes(bits, rows, row_valid, first_channel, channel_count, BLOCK_CHANNELS: tl.constexpr):
+def _bit_bytes(
+    bits: tl.tensor,
+    rows: tl.tensor,
+    row_valid: tl.tensor,
+    first_channel: tl.tensor,
+    channel_count: tl.tensor,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> tl.tuple:
     row_bytes = tl.cdiv(channel_count, 8)
     columns = (first_channel // 8 + tl.arange(0, BLOCK_CHANNELS // 8))[None, :]
     return bits + rows.to(tl.int64) * row_bytes + columns, row_valid & (columns < row_bytes)
 
 
 @triton.jit
-def write_bits(bits, rows, row_valid, first_channel, channel_count, flags):
+def write_bits(
+    bits: tl.tensor,
+    rows: tl.tensor,
+    row_valid: tl.tensor,
+    first_channel: tl.tensor,
+    channel_count: tl.tensor,
+    flags: tl.tensor,
+) -> None:
     ROWS: tl.constexpr = flags.shape[0]
     CHANNELS: tl.constexpr = flags.shape[1]
     octets = tl.reshape(flags.to(tl.int32), (ROWS, CHANNELS // 8, 8))
@@ -125,7 +154,15 @@ def write_bits(bits, rows, row_valid, first_channel, channel_count, flags):
 
 
 @triton.jit
-def read_bits(bits, rows, row_valid, first_channel, channels, channel_count, BYTE_ALIGNED: tl.constexpr):
+def read_bits(
+    bits: tl.tensor,
+    rows: tl.tensor,
+    row_valid: tl.tensor,
+    first_channel: tl.tensor,
+    channels: tl.tensor,
+    channel_count: tl.tensor,
+    BYTE_ALIGNED: tl.constexpr,
+) -> tl.tensor:
     ROWS: tl.constexpr = rows.shape[0]
     CHANNELS: tl.constexpr = channels.shape[1]
     if BYTE_ALIGNED:

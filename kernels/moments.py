@@ -11,7 +11,16 @@ from fastbin.kernels.layout import view
 
 
 @triton.jit
-def write_moments(moments, values, row_tile, row_count, rows, channels, channel_valid, channel_count):
+def write_moments(
+    moments: tl.tensor,
+    values: tl.tensor,
+    row_tile: tl.tensor,
+    row_count: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    channel_valid: tl.tensor,
+    channel_count: tl.tensor,
+) -> None:
     BLOCK_ROWS: tl.constexpr = values.shape[0]
     row_tiles = tl.cdiv(row_count, BLOCK_ROWS)
     count = tl.minimum(row_count - row_tile * BLOCK_ROWS, BLOCK_ROWS).to(tl.float32)
@@ -25,21 +34,30 @@ def write_moments(moments, values, row_tile, row_count, rows, channels, channel_
 
 @triton.jit(do_not_specialize=["row_count"])
 def _tile_moments(
-    moments, x, row_count, channel_count, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr
-):
-    row_tile, _, rows, channels, inside = layout.own_tile(
-        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
-    )
+    moments: tl.tensor,
+    x: tl.tuple,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    row_tile, _, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     values = layout.read(x, rows, channels, inside)
-    write_moments(
-        moments, values, row_tile, row_count, rows, channels, channels < channel_count, channel_count
-    )
+    write_moments(moments, values, row_tile, row_count, rows, channels, channels < channel_count, channel_count)
 
 
 @triton.jit(do_not_specialize=["row_tiles"])
 def _merge_moments(
-    moments, statistics, running_mean, running_var, batches, row_tiles, momentum, eps, BLOCK: tl.constexpr
-):
+    moments: tl.tensor,
+    statistics: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    batches: tl.tensor,
+    row_tiles: tl.tensor,
+    momentum: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     channel, channel_count = tl.program_id(0), tl.num_programs(0)
     plane = channel_count.to(tl.int64) * row_tiles
     own = moments + channel.to(tl.int64) * row_tiles
@@ -65,9 +83,7 @@ def _merge_moments(
     if batches is not None:
         old_mean, old_variance = tl.load(running_mean + channel), tl.load(running_var + channel)
         tl.store(running_mean + channel, old_mean + momentum * (mean - old_mean))
-        tl.store(
-            running_var + channel, old_variance + momentum * (variance * total / (total - 1) - old_variance)
-        )
+        tl.store(running_var + channel, old_variance + momentum * (variance * total / (total - 1) - old_variance))
         if channel == 0:
             tl.store(batches, tl.load(batches) + 1)
 

@@ -12,20 +12,32 @@ from fastbin.kernels.quantize import CodeOutputs, allocate_codes, emit_codes, ru
 
 
 @triton.jit
-def standardized(x, statistics, channels, channel_count):
+def standardized(x: tl.tensor, statistics: tl.tensor, channels: tl.tensor, channel_count: tl.tensor) -> tl.tensor:
     mean = per_channel(statistics, channels, channel_count)
     return (x - mean) * per_channel(statistics + channel_count, channels, channel_count)
 
 
 @triton.jit
-def statistics_term(normal, sums, count, channels, channel_count):
+def statistics_term(
+    normal: tl.tensor, sums: tl.tensor, count: tl.tensor, channels: tl.tensor, channel_count: tl.tensor
+) -> tl.tensor:
     """What backward takes off each gradient because the batch statistics depend on x."""
     bias_sum = per_channel(sums, channels, channel_count)
     return (bias_sum + normal * per_channel(sums + channel_count, channels, channel_count)) / count
 
 
 @triton.jit
-def _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count):
+def _before_activation(
+    normal: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    shortcut: tl.tuple,
+    gate: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    inside: tl.tensor,
+    channel_count: tl.tensor,
+) -> tl.tensor:
     total = normal * per_channel(weight, channels, channel_count) + per_channel(bias, channels, channel_count)
     if shortcut is not None:
         skipped = layout.read(shortcut, rows, channels, inside)
@@ -37,8 +49,21 @@ def _before_activation(normal, weight, bias, shortcut, gate, rows, channels, ins
 
 @triton.jit
 def normalize_tile(
-    x, statistics, weight, bias, shortcut, gate, slope, offset, low, high, rows, channels, inside, channel_count
-):  # fmt: skip
+    x: tl.tensor,
+    statistics: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    shortcut: tl.tuple,
+    gate: tl.tensor,
+    slope: tl.tensor,
+    offset: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    inside: tl.tensor,
+    channel_count: tl.tensor,
+) -> tl.tuple:
     """activation(BatchNorm(x) + gate * shortcut), and where the activation has slope 1."""
     normal = standardized(x, statistics, channels, channel_count)
     total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
@@ -54,14 +79,32 @@ def normalize_tile(
 
 @triton.jit(do_not_specialize=["row_count"])
 def _normalize(
-    statistics, x, weight, bias, shortcut, gate, slope, offset, low, high, out, active,
-    grid, codes, passes, scale, observed, row_count, channel_count,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
-    _, first_channel, rows, channels, inside = layout.own_tile(
-        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
-    )
+    statistics: tl.tensor,
+    x: tl.tuple,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    shortcut: tl.tuple,
+    gate: tl.tensor,
+    slope: tl.tensor,
+    offset: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    out: tl.tuple,
+    active: tl.tensor,
+    grid: tl.tensor,
+    codes: tl.tuple,
+    passes: tl.tensor,
+    scale: tl.tensor,
+    observed: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    _, first_channel, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     result, is_active = normalize_tile(
         layout.read(x, rows, channels, inside), statistics, weight, bias, shortcut, gate, slope, offset,
         low, high, rows, channels, inside, channel_count,
@@ -77,11 +120,18 @@ def _normalize(
 
 
 @triton.jit
-def _through_activation(upstream, active, slope, rows, first_channel, channels, row_count, channel_count):
+def _through_activation(
+    upstream: tl.tensor,
+    active: tl.tensor,
+    slope: tl.tensor,
+    rows: tl.tensor,
+    first_channel: tl.tensor,
+    channels: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+) -> tl.tensor:
     if active is not None:
-        is_active = layout.read_bits(
-            active, rows, rows < row_count, first_channel, channels, channel_count, True
-        )
+        is_active = layout.read_bits(active, rows, rows < row_count, first_channel, channels, channel_count, True)
         if slope is not None:
             upstream = tl.where(is_active, upstream, upstream * per_channel(slope, channels, channel_count))
         else:
@@ -90,19 +140,37 @@ def _through_activation(upstream, active, slope, rows, first_channel, channels, 
 
 
 @triton.jit
-def _write_sum(partials, plane, terms, row_tile, row_count, channels, channel_count):
+def _write_sum(
+    partials: tl.tensor,
+    plane: tl.tensor,
+    terms: tl.tensor,
+    row_tile: tl.tensor,
+    row_count: tl.tensor,
+    channels: tl.tensor,
+    channel_count: tl.tensor,
+) -> None:
     row_tiles = tl.cdiv(row_count, terms.shape[0])
     total = tl.sum(terms, 0, keep_dims=True)
-    layout.write_partial(
-        partials, plane, row_tile, row_tiles, channels, channel_count, channels < channel_count, total
-    )
+    layout.write_partial(partials, plane, row_tile, row_tiles, channels, channel_count, channels < channel_count, total)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _parameter_sums(
-    statistics, upstream, x, weight, bias, shortcut, gate, slope, active, partials, row_count, channel_count,
-    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    statistics: tl.tensor,
+    upstream: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    shortcut: tl.tuple,
+    gate: tl.tensor,
+    slope: tl.tensor,
+    active: tl.tensor,
+    partials: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
     row_tile, first_channel, rows, channels, inside = layout.own_tile(
         row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
     )
@@ -112,9 +180,7 @@ def _parameter_sums(
     _write_sum(partials, 0, inner, row_tile, row_count, channels, channel_count)
     _write_sum(partials, 1, inner * normal, row_tile, row_count, channels, channel_count)
     if slope is not None:
-        total = _before_activation(
-            normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count
-        )
+        total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
         _write_sum(partials, 2, outer * tl.minimum(total, 0.0), row_tile, row_count, channels, channel_count)
         _write_sum(partials, 3, outer, row_tile, row_count, channels, channel_count)
     if gate is not None:
@@ -124,12 +190,22 @@ def _parameter_sums(
 
 @triton.jit(do_not_specialize=["row_count"])
 def _normalize_backward(
-    statistics, upstream, x, weight, gate, slope, active, sums, gradient, shortcut_gradient, row_count, channel_count,
-    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
-    _, first_channel, rows, channels, inside = layout.own_tile(
-        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
-    )
+    statistics: tl.tensor,
+    upstream: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tensor,
+    gate: tl.tensor,
+    slope: tl.tensor,
+    active: tl.tensor,
+    sums: tl.tensor,
+    gradient: tl.tuple,
+    shortcut_gradient: tl.tuple,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    _, first_channel, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     outer = layout.read(upstream, rows, channels, inside)
     inner = _through_activation(outer, active, slope, rows, first_channel, channels, row_count, channel_count)
     if shortcut_gradient is not None:

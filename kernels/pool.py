@@ -14,9 +14,17 @@ from fastbin.kernels.window import split_pixels
 
 @triton.jit(do_not_specialize=["height", "width", "row_count"])
 def _pool(
-    weight, x, pooled, winners, height, width, row_count, channel_count,
-    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    weight: tl.tensor,
+    x: tl.tuple,
+    pooled: tl.tuple,
+    winners: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
     _, _, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     image, out_y, out_x = split_pixels(rows, tl.cdiv(height, 2), tl.cdiv(width, 2))
     gain = per_channel(weight, channels, channel_count)
@@ -35,9 +43,20 @@ def _pool(
 
 @triton.jit(do_not_specialize=["height", "width", "row_count"])
 def _unpool(
-    weight, upstream, winners, x, statistics, sums, gradient, height, width, row_count, channel_count,
-    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    weight: tl.tensor,
+    upstream: tl.tuple,
+    winners: tl.tuple,
+    x: tl.tuple,
+    statistics: tl.tensor,
+    sums: tl.tensor,
+    gradient: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
     _, _, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     image, in_y, in_x = split_pixels(rows, height, width)
     out_height, out_width = tl.cdiv(height, 2), tl.cdiv(width, 2)
@@ -60,9 +79,7 @@ def _unpool(
 
 def pool_extremes(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     images, channels, height, width = x.shape
-    pooled = allocate(
-        x, (images, channels, ceil_div(height, 2), ceil_div(width, 2)), x.dtype, x.stride(1) == 1
-    )
+    pooled = allocate(x, (images, channels, ceil_div(height, 2), ceil_div(width, 2)), x.dtype, x.stride(1) == 1)
     winners = allocate_like(pooled, torch.int8)
     _, programs, blocks = layout.elementwise_tiles(pooled, layout.TILE_ELEMENTS // 2)
     launch(

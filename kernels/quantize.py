@@ -31,9 +31,7 @@ class CodeOutputs(NamedTuple):
         return codes, passes, scale, observed
 
 
-def allocate_codes(
-    x: Tensor, grid: Tensor, programs: int, mask: bool, observe: bool, values: bool
-) -> CodeOutputs:
+def allocate_codes(x: Tensor, grid: Tensor, programs: int, mask: bool, observe: bool, values: bool) -> CodeOutputs:
     return CodeOutputs(
         allocate_like(x) if values else allocate(x, x.shape, torch.int8, channels_last=True),
         allocate_bits(x) if mask else None,
@@ -48,10 +46,30 @@ def rule_options(grid: Tensor | None, rule: str) -> dict[str, Any]:
 
 
 @triton.jit
+def _write_range(observed: tl.tensor, x: tl.tensor, magnitude: tl.tensor) -> None:
+    own = observed + tl.program_id(0)
+    tl.store(own, tl.minimum(tl.min(x), 0.0))
+    tl.store(own + tl.num_programs(0), tl.maximum(tl.max(x), 0.0))
+    tl.store(own + 2 * tl.num_programs(0), magnitude)
+
+
+@triton.jit
 def emit_codes(
-    x, grid, codes, passes, scale, observed, rows, first_channel, channels, row_count, channel_count,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor,
+    grid: tl.tensor,
+    codes: tl.tuple,
+    passes: tl.tensor,
+    scale: tl.tensor,
+    observed: tl.tensor,
+    rows: tl.tensor,
+    first_channel: tl.tensor,
+    channels: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+) -> None:
     """Quantize a tile that is 0 beyond the tensor's edge. Ranges hold 0 anyway, so that changes none."""
     inside = (rows < row_count) & (channels < channel_count)
     settings = rules.read_grid(grid, channels, channels < channel_count, PER_CHANNEL)
@@ -65,23 +83,32 @@ def emit_codes(
     if passes is not None:
         layout.write_bits(passes, rows, rows < row_count, first_channel, channel_count, passing)
     if observed is not None:
-        own = observed + tl.program_id(0)
-        tl.store(own, tl.minimum(tl.min(x), 0.0))
-        tl.store(own + tl.num_programs(0), tl.maximum(tl.max(x), 0.0))
-        tl.store(own + 2 * tl.num_programs(0), total / row_count / channel_count)
+        _write_range(observed, x, total / row_count / channel_count)
 
 
 @triton.jit
 def straight_through(
-    upstream, kept_input, passes, grid, learned, row_tile, row_tiles,
-    rows, row_valid, first_channel, channels, channel_valid, channel_count,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr, BYTE_ALIGNED: tl.constexpr,
-):  # fmt: skip
+    upstream: tl.tensor,
+    kept_input: tl.tuple,
+    passes: tl.tensor,
+    grid: tl.tensor,
+    learned: tl.tensor,
+    row_tile: tl.tensor,
+    row_tiles: tl.tensor,
+    rows: tl.tensor,
+    row_valid: tl.tensor,
+    first_channel: tl.tensor,
+    channels: tl.tensor,
+    channel_valid: tl.tensor,
+    channel_count: tl.tensor,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    BYTE_ALIGNED: tl.constexpr,
+) -> tl.tensor:
     inside = row_valid & channel_valid
     if kept_input is None:
-        passing = layout.read_bits(
-            passes, rows, row_valid, first_channel, channels, channel_count, BYTE_ALIGNED
-        )
+        passing = layout.read_bits(passes, rows, row_valid, first_channel, channels, channel_count, BYTE_ALIGNED)
         gradient = tl.where(passing, upstream, 0.0)
     else:
         settings = rules.read_grid(grid, channels, channel_valid, PER_CHANNEL)
@@ -89,21 +116,27 @@ def straight_through(
         gradient, shares = rules.gradients_from_input(upstream, x, settings, RULE, IS_SIGN)
         if learned is not None:
             total = tl.sum(tl.where(inside, shares, 0.0), 0, keep_dims=True)
-            layout.write_partial(
-                learned, 0, row_tile, row_tiles, channels, channel_count, channel_valid, total
-            )
+            layout.write_partial(learned, 0, row_tile, row_tiles, channels, channel_count, channel_valid, total)
     return gradient
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _encode(
-    grid, x, codes, passes, scale, observed, row_count, channel_count,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
-    _, first_channel, rows, channels, inside = layout.own_tile(
-        row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
-    )
+    grid: tl.tensor,
+    x: tl.tuple,
+    codes: tl.tuple,
+    passes: tl.tensor,
+    scale: tl.tensor,
+    observed: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    _, first_channel, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     emit_codes(
         layout.read(x, rows, channels, inside), grid, codes, passes, scale, observed,
         rows, first_channel, channels, row_count, channel_count, RULE, IS_SIGN, PER_CHANNEL,
@@ -112,10 +145,20 @@ def _encode(
 
 @triton.jit(do_not_specialize=["row_count"])
 def _encode_backward(
-    grid, upstream, kept_input, passes, gradient, learned, row_count, channel_count,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    grid: tl.tensor,
+    upstream: tl.tuple,
+    kept_input: tl.tuple,
+    passes: tl.tensor,
+    gradient: tl.tuple,
+    learned: tl.tensor,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
     row_tile, first_channel, rows, channels, inside = layout.own_tile(
         row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS
     )
@@ -125,6 +168,27 @@ def _encode_backward(
         first_channel, channels, channels < channel_count, channel_count, RULE, IS_SIGN, PER_CHANNEL, True,
     )  # fmt: skip
     layout.write(gradient, rows, channels, inside, result)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _range_parts(
+    observed: tl.tensor,
+    x: tl.tuple,
+    row_count: tl.tensor,
+    channel_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    _, _, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
+    values = layout.read(x, rows, channels, inside)
+    _write_range(observed, values, tl.sum(tl.abs(values)) / row_count / channel_count)
+
+
+def range_parts(x: Tensor) -> Tensor:
+    _, programs, blocks = layout.elementwise_tiles(x, 2 * layout.TILE_ELEMENTS)
+    observed = x.new_empty((3, programs), dtype=torch.float32)
+    launch(_range_parts, (programs,), observed, view(x), *layout.matrix_shape(x), **blocks)
+    return observed
 
 
 def encode(
@@ -139,9 +203,7 @@ def encode(
     return outputs.results(x)
 
 
-def encode_backward(
-    upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, learns: bool
-) -> tuple[Tensor, Tensor]:
+def encode_backward(upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, learns: bool) -> tuple[Tensor, Tensor]:
     row_tiles, programs, blocks = layout.elementwise_tiles(upstream)
     gradient = allocate_like(upstream)
     learned = grid.new_empty((upstream.shape[1], row_tiles)) if learns else None

@@ -10,7 +10,9 @@ from fastbin.kernels.launch import launch
 
 
 @triton.jit(do_not_specialize=["count"])
-def _update_range(state, observed, count, momentum, BLOCK: tl.constexpr):
+def _update_range(
+    state: tl.tensor, observed: tl.tensor, count: tl.tensor, momentum: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     lows, highs, magnitudes = (
         tl.zeros((BLOCK,), tl.float32),
         tl.zeros((BLOCK,), tl.float32),
@@ -41,7 +43,7 @@ def _update_range(state, observed, count, momentum, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _range_grid(grid, state, bits, rows, BLOCK: tl.constexpr):
+def _range_grid(grid: tl.tensor, state: tl.tensor, bits: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     valid = row < rows
     low = tl.minimum(tl.load(state + 4 * row, valid, 0).to(tl.float32), 0.0)
@@ -49,9 +51,7 @@ def _range_grid(grid, state, bits, rows, BLOCK: tl.constexpr):
     magnitude = tl.load(state + 4 * row + 2, valid, 0).to(tl.float32)
     half = (1 << (tl.load(bits).to(tl.int32) - 1)).to(tl.float32) + tl.zeros((BLOCK,), tl.float32)
     is_sign = (half == 1) & (low < 0)
-    scale = tl.where(
-        half == 1, tl.where(is_sign, magnitude, 2 * magnitude), tl.div_rn(high - low, 2 * half - 1)
-    )
+    scale = tl.where(half == 1, tl.where(is_sign, magnitude, 2 * magnitude), tl.div_rn(high - low, 2 * half - 1))
     scale = tl.maximum(scale, 1e-8)
     out = grid + row * rules.GRID_COLUMNS
     tl.store(out, scale, valid)

@@ -10,35 +10,32 @@ _NO_FRACTION_BITS = tl.constexpr(0x4B400000)
 
 
 @triton.jit
-def round_to_even(x):
+def round_to_even(x: tl.tensor) -> tl.tensor:
     """Exact below 2^22, on every target."""
     return (x + _NO_FRACTION) - _NO_FRACTION
 
 
 @triton.jit
-def to_codes(levels, zero):
+def to_codes(levels: tl.tensor, zero: tl.tensor) -> tl.tensor:
     """int8(levels + zero). A conversion instruction would run at an eighth of the rate of this addition."""
     return (levels + (zero + _NO_FRACTION)).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
-def to_levels(codes, zero):
+def to_levels(codes: tl.tensor, zero: tl.tensor) -> tl.tensor:
     """float(codes) - zero, likewise."""
     return (codes.to(tl.int32) + _NO_FRACTION_BITS).to(tl.float32, bitcast=True) - (zero + _NO_FRACTION)
 
 
 @triton.jit
-def sign(x):
+def sign(x: tl.tensor) -> tl.tensor:
     return tl.where(x >= 0, 1.0, -1.0)
 
 
 @triton.jit
-def read_grid(grid, channels, valid, PER_CHANNEL: tl.constexpr):
+def read_grid(grid: tl.tensor, channels: tl.tensor, valid: tl.tensor, PER_CHANNEL: tl.constexpr) -> tl.tuple:
     """Scale, zero, low, high, sharpness, gain and shift; loads that go unused are compiled away."""
-    if PER_CHANNEL:
-        row = grid + tl.where(valid, channels, 0) * GRID_COLUMNS
-    else:
-        row = grid
+    row = grid + tl.where(valid, channels, 0) * GRID_COLUMNS if PER_CHANNEL else grid
     return (
         tl.load(row),
         tl.load(row + 1),
@@ -51,7 +48,7 @@ def read_grid(grid, channels, valid, PER_CHANNEL: tl.constexpr):
 
 
 @triton.jit
-def surrogate(x, sharpness, gain, RULE: tl.constexpr):
+def surrogate(x: tl.tensor, sharpness: tl.tensor, gain: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
     """What stands in for the derivative of sign."""
     magnitude = tl.abs(x)
     if RULE == "sign_clip":
@@ -71,7 +68,7 @@ def surrogate(x, sharpness, gain, RULE: tl.constexpr):
 
 
 @triton.jit
-def quantize(x, grid, RULE: tl.constexpr, IS_SIGN: tl.constexpr):
+def quantize(x: tl.tensor, grid: tl.tuple, RULE: tl.constexpr, IS_SIGN: tl.constexpr) -> tl.tuple:
     """The codes less the zero point, as floats; where the gradient passes; and x in steps of the scale."""
     scale, zero, low, high, _, _, shift = grid
     if IS_SIGN:
@@ -99,7 +96,9 @@ def quantize(x, grid, RULE: tl.constexpr, IS_SIGN: tl.constexpr):
 
 
 @triton.jit
-def gradients_from_input(upstream, x, grid, RULE: tl.constexpr, IS_SIGN: tl.constexpr):
+def gradients_from_input(
+    upstream: tl.tensor, x: tl.tensor, grid: tl.tuple, RULE: tl.constexpr, IS_SIGN: tl.constexpr
+) -> tl.tuple:
     """The gradient of x, and each element's share of the gradient of a learned scale or shift."""
     _, zero, low, high, sharpness, gain, shift = grid
     if IS_SIGN:

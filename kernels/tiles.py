@@ -24,14 +24,18 @@ def problem_key(kernel: str, window: Window, rows: int, item_bytes: int) -> str:
     return f"{kernel} {shape} rows<={tile(rows, 1, 1 << 31)} {item_bytes}B"
 
 
-def _tiles(kernel: str, window: Window, rows: int, item_bytes: int, blocks: tuple[int, int, int], warps: int) -> dict[str, int]:
+def choose_tiles(
+    kernel: str, window: Window, rows: int, item_bytes: int, blocks: tuple[int, int, int], warps: int
+) -> dict[str, int]:
     if measured and (key := problem_key(kernel, window, rows, item_bytes)) in measured:
         return measured[key]
     sizes = dict(zip(("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_DEPTH"), blocks, strict=True))
     return {**sizes, "num_warps": warps, "num_stages": 2 if torch.version.hip else 3}
 
 
-def _product_blocks(rows: int, columns: int, groups: int, run: int, item_bytes: int, widest: int) -> tuple[int, int, int]:
+def _product_blocks(
+    rows: int, columns: int, groups: int, run: int, item_bytes: int, widest: int
+) -> tuple[int, int, int]:
     """`run` is the number of channels that lie side by side along the depth."""
     block_columns = tile(columns, 16, widest if item_bytes < 4 else 64)
     programs = ceil_div(rows, 128) * ceil_div(columns, block_columns) * groups
@@ -41,16 +45,21 @@ def _product_blocks(rows: int, columns: int, groups: int, run: int, item_bytes: 
     return block_rows, block_columns, block_depth
 
 
+def _product_warps(blocks: tuple[int, int, int]) -> int:
+    """Four warps take 64 rows at a time."""
+    return 8 if blocks[0] >= 128 and blocks[1] >= 64 else 4
+
+
 def forward_tiles(window: Window, rows: int) -> dict[str, int]:
     blocks = _product_blocks(rows, window.outputs, window.groups, window.inputs, item_bytes=1, widest=128)
-    return _tiles("forward", window, rows, 1, blocks, warps=8 if blocks[0] * blocks[1] >= 128 * 64 else 4)
+    return choose_tiles("forward", window, rows, 1, blocks, _product_warps(blocks))
 
 
 def input_gradient_tiles(window: Window, rows: int, item_bytes: int, reads_input: bool) -> dict[str, int]:
-    """An epilogue that reads the input needs so many registers that a wide tile would have a multiprocessor to itself."""
+    """An epilogue that reads the input takes so many registers that a wide tile would run alone."""
     blocks = _product_blocks(rows, window.inputs, window.groups, window.outputs, item_bytes, 64 if reads_input else 128)
     kernel = "input gradient, smooth" if reads_input else "input gradient"
-    return _tiles(kernel, window, rows, item_bytes, blocks, warps=8 if blocks[0] * blocks[1] >= 128 * 64 else 4)
+    return choose_tiles(kernel, window, rows, item_bytes, blocks, _product_warps(blocks))
 
 
 def weight_gradient_tiles(window: Window, rows: int, item_bytes: int, reads_input: bool) -> dict[str, int]:
@@ -58,4 +67,4 @@ def weight_gradient_tiles(window: Window, rows: int, item_bytes: int, reads_inpu
     block_depth = 128 if narrow and window.inputs % 128 == 0 else 64
     blocks = 64 if narrow else 32, tile(window.outputs, 16, 128 if narrow else 64), block_depth
     kernel = "weight gradient, smooth" if reads_input else "weight gradient"
-    return _tiles(kernel, window, rows, item_bytes, blocks, warps=block_depth // 16)
+    return choose_tiles(kernel, window, rows, item_bytes, blocks, warps=block_depth // 16)

@@ -12,7 +12,7 @@ from fastbin.kernels.launch import ceil_div, launch, tile
 
 
 @triton.jit
-def _own_filters(filter_count, length, FILTERS: tl.constexpr, BLOCK: tl.constexpr):
+def _own_filters(filter_count: tl.tensor, length: tl.tensor, FILTERS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     filters = (tl.program_id(0) * FILTERS + tl.arange(0, FILTERS))[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     valid = filters < filter_count
@@ -25,12 +25,14 @@ def _own_filters(filter_count, length, FILTERS: tl.constexpr, BLOCK: tl.constexp
 
 
 @triton.jit
-def _row_sum(x):
+def _row_sum(x: tl.tensor) -> tl.tensor:
     return tl.sum(x, 1, keep_dims=True)
 
 
 @triton.jit
-def _balance(w, inside, length, NORMALIZE: tl.constexpr, SCALING: tl.constexpr):
+def _balance(
+    w: tl.tensor, inside: tl.tensor, length: tl.tensor, NORMALIZE: tl.constexpr, SCALING: tl.constexpr
+) -> tl.tuple:
     """The weights whose sign is taken, the deviation they were divided by, and the scale."""
     deviation = 1.0
     if NORMALIZE != "none":
@@ -43,16 +45,14 @@ def _balance(w, inside, length, NORMALIZE: tl.constexpr, SCALING: tl.constexpr):
     if SCALING == "mean":
         scale = magnitude
     elif SCALING == "power_of_two":
-        scale = (
-            tl.exp2(rules.round_to_even(tl.log2(tl.where(magnitude > 1e-7, magnitude, 1.0)))) + 0 * magnitude
-        )
+        scale = tl.exp2(rules.round_to_even(tl.log2(tl.where(magnitude > 1e-7, magnitude, 1.0)))) + 0 * magnitude
     else:
         scale = 1 + 0 * magnitude  # a NaN weight makes every kind of scale NaN
     return w, deviation, scale
 
 
 @triton.jit
-def _round_symmetric(w, bits, length):
+def _round_symmetric(w: tl.tensor, bits: tl.tensor, length: tl.tensor) -> tl.tuple:
     """Codes, scale, where the gradient passes, the weights in steps, and the largest magnitude."""
     half = (1 << (bits.to(tl.int32) - 1)).to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(w), 1, keep_dims=True), 1e-8 * (half - 0.5))
@@ -66,9 +66,20 @@ def _round_symmetric(w, bits, length):
 
 @triton.jit
 def _quantize_filters(
-    weight, settings, settings_stride, values, codes, scales, filter_count, length,
-    RULE: tl.constexpr, NORMALIZE: tl.constexpr, SCALING: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    weight: tl.tensor,
+    settings: tl.tensor,
+    settings_stride: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    filter_count: tl.tensor,
+    length: tl.tensor,
+    RULE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SCALING: tl.constexpr,
+    FILTERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     filters, valid, offsets, inside = _own_filters(filter_count, length, FILTERS, BLOCK)
     w = tl.load(weight + offsets, inside, 0).to(tl.float32)
     if RULE == "round":
@@ -83,9 +94,20 @@ def _quantize_filters(
 
 @triton.jit
 def _quantize_filters_backward(
-    weight, settings, settings_stride, upstream, gradient, filter_count, length, SCALE_GRADIENT: tl.constexpr,
-    RULE: tl.constexpr, NORMALIZE: tl.constexpr, SCALING: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    weight: tl.tensor,
+    settings: tl.tensor,
+    settings_stride: tl.tensor,
+    upstream: tl.tensor,
+    gradient: tl.tensor,
+    filter_count: tl.tensor,
+    length: tl.tensor,
+    SCALE_GRADIENT: tl.constexpr,
+    RULE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SCALING: tl.constexpr,
+    FILTERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     filters, _, offsets, inside = _own_filters(filter_count, length, FILTERS, BLOCK)
     w = tl.load(weight + offsets, inside, 0).to(tl.float32)
     g = tl.load(upstream + offsets, inside, 0).to(tl.float32)
@@ -100,9 +122,7 @@ def _quantize_filters_backward(
             result += extreme * through_scale / tl.maximum(_row_sum(tl.abs(extreme)), 1.0)
     else:
         w, deviation, scale = _balance(w, inside, length, NORMALIZE, SCALING)
-        result = g * rules.surrogate(
-            w, tl.load(setting).to(tl.float32), tl.load(setting + 1).to(tl.float32), RULE
-        )
+        result = g * rules.surrogate(w, tl.load(setting).to(tl.float32), tl.load(setting + 1).to(tl.float32), RULE)
         if SCALE_GRADIENT:
             result *= scale
         if NORMALIZE == "standardize":

@@ -65,7 +65,7 @@ def dot_precision(window: Window) -> str:
 
 
 @triton.jit
-def own_columns(program, GROUPS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+def own_columns(program: tl.tensor, GROUPS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """Split a program index into what is left of it, a group and that group's first column.
 
     Columns vary fastest, so that programs which share their rows run together and meet in the L2.
@@ -75,7 +75,7 @@ def own_columns(program, GROUPS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.
 
 
 @triton.jit
-def split_depth(start, CHANNELS: tl.constexpr, BLOCK: tl.constexpr):
+def split_depth(start: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """Taps and channels of a depth tile. A tile within one tap gets a single tap, which keeps masks small."""
     if CHANNELS % BLOCK == 0:
         taps = start // CHANNELS + tl.arange(0, 1)
@@ -87,13 +87,21 @@ def split_depth(start, CHANNELS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def split_pixels(rows, height, width):
+def split_pixels(rows: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     lines = rows // width
     return lines // height, lines % height, rows % width
 
 
 @triton.jit
-def tapped_pixels(rows, taps, height, width, out_height, out_width, WINDOW: tl.constexpr):
+def tapped_pixels(
+    rows: tl.tensor,
+    taps: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    WINDOW: tl.constexpr,
+) -> tl.tuple:
     """The input pixel under each tap of each output pixel, and whether it is inside the image."""
     valid = taps < WINDOW.height * WINDOW.width
     if WINDOW.pointwise:

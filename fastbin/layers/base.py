@@ -40,8 +40,8 @@ class QuantLayer(nn.Module):
     input_quantizer: InputQuantizer | None
     weight_quantizer: WeightQuantizer | None
     output_scale: OutputScale | None
-    taps: tuple[Tap, ...] = ()
-    weight_source: WeightSource | None = None
+    taps: tuple[Tap, ...]
+    weight_source: WeightSource | None
 
     def latent_weight(self) -> Tensor:
         """The real weights that are quantized, as [outputs, inputs, height, width]."""
@@ -53,20 +53,14 @@ class QuantLayer(nn.Module):
     def float_product(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.geometry(x).convolve(x, weight, self.bias)
 
-    def attach_quantizers(
-        self, weight: QuantizerSpec | int | None, activation: QuantizerSpec | int | None
-    ) -> None:
+    def attach_quantizers(self, weight: QuantizerSpec | int | None, activation: QuantizerSpec | int | None) -> None:
         """A number stands for min-max quantization at that many bits."""
-        weight, activation = (
-            QuantizerSpec("minmax", s) if isinstance(s, int) else s for s in (weight, activation)
-        )
+        weight, activation = (QuantizerSpec("minmax", s) if isinstance(s, int) else s for s in (weight, activation))
         latent = self.latent_weight().detach()
         channels = latent.shape[1] * getattr(self, "groups", 1)
         self.weight_quantizer = None if weight is None else self.adopt(weight_quantizer(weight, latent))
-        self.input_quantizer = (
-            None if activation is None else self.adopt(input_quantizer(activation, channels))
-        )
-        self.output_scale = None
+        self.input_quantizer = None if activation is None else self.adopt(input_quantizer(activation, channels))
+        self.output_scale, self.weight_source, self.taps = None, None, ()
 
     def adopt(self, part: Any) -> Any:
         """Give a new part this layer's device and mode. Its state stays in float32 unless the layer is wider."""

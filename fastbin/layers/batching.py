@@ -28,9 +28,7 @@ class _WeightGroup:
         key = dtype, torch.is_grad_enabled()
         if key not in self.results:
             self.results[key] = self._quantize(dtype)
-        return next(
-            weight for member, weight in zip(self.layers, self.results[key], strict=True) if member is layer
-        )
+        return next(weight for member, weight in zip(self.layers, self.results[key], strict=True) if member is layer)
 
     def _quantize(self, dtype: torch.dtype) -> list[QuantizedWeight]:
         quantizers: list[Any] = [layer.weight_quantizer for layer in self.layers]
@@ -38,17 +36,11 @@ class _WeightGroup:
         if len(latents) == 1:
             return [quantizers[0](latents[0], dtype)]
         sizes = [latent.shape[0] for latent in latents]
-        settings = [
-            quantizer.settings().expand(size, -1) for quantizer, size in zip(quantizers, sizes, strict=True)
-        ]
+        settings = [quantizer.settings().expand(size, -1) for quantizer, size in zip(quantizers, sizes, strict=True)]
         filters = torch.cat([filter_rows(latent) for latent in latents])
         stacked = quantize_weight(filters, torch.cat(settings), quantizers[0].how, dtype)
-        parts = zip(
-            stacked.value.split(sizes), stacked.codes.split(sizes), stacked.scale.split(sizes), strict=True
-        )
-        return [
-            shaped_like(QuantizedWeight(*part), latent) for part, latent in zip(parts, latents, strict=True)
-        ]
+        parts = zip(stacked.value.split(sizes), stacked.codes.split(sizes), stacked.scale.split(sizes), strict=True)
+        return [shaped_like(QuantizedWeight(*part), latent) for part, latent in zip(parts, latents, strict=True)]
 
 
 def _group_key(name: str, layer: QuantLayer) -> object:
@@ -66,9 +58,7 @@ def batched_weights(model: nn.Module) -> Iterator[None]:
     The weights must not change inside, and the passes must share one backward. Gradient checkpointing
     repeats a pass after this has ended, so do not combine the two.
     """
-    layers = {
-        name: layer for name, layer in quantized_layers(model).items() if layer.weight_quantizer is not None
-    }
+    layers = {name: layer for name, layer in quantized_layers(model).items() if layer.weight_quantizer is not None}
     previous = [layer.weight_source for layer in layers.values()]
     groups: dict[object, _WeightGroup] = {}
     for name, layer in layers.items():

@@ -19,14 +19,10 @@ Precision = QuantizerSpec | int | None
 
 def conv_geometry(conv: nn.Conv2d, x: Tensor) -> Geometry:
     """The layer's geometry on this input. Padding that is not zeros is applied beforehand, and left out."""
-    left, right, top, bottom = (
-        conv._reversed_padding_repeated_twice if conv.padding_mode == "zeros" else (0,) * 4
-    )
+    left, right, top, bottom = conv._reversed_padding_repeated_twice if conv.padding_mode == "zeros" else (0,) * 4
     if getattr(conv, "same_pad", False):
         rows, columns = (
-            get_same_padding(
-                x.shape[2 + axis], conv.kernel_size[axis], conv.stride[axis], conv.dilation[axis]
-            )
+            get_same_padding(x.shape[2 + axis], conv.kernel_size[axis], conv.stride[axis], conv.dilation[axis])
             for axis in (0, 1)
         )
         top, left, bottom, right = rows // 2, columns // 2, rows - rows // 2, columns - columns // 2

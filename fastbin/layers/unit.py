@@ -56,12 +56,7 @@ def unfused() -> Iterator[None]:
 
 def may_bypass(module: nn.Module) -> bool:
     """Whether nobody would notice that the module is not called."""
-    hooked = (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return _fusing and not hooked
 
 
@@ -91,11 +86,7 @@ def quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
     if not (isinstance(consumer, QuantConv2d) and _is_fusable_conv(consumer)):
         return None
     quantizer = consumer.input_quantizer
-    if (
-        quantizer is None
-        or quantizer.needs_input
-        or not (consumer.quantizes_input and consumer.quantizes_weight)
-    ):
+    if quantizer is None or quantizer.needs_input or not (consumer.quantizes_input and consumer.quantizes_weight):
         return None
     return quantizer
 
@@ -160,9 +151,7 @@ def _statistics(convolved: Convolved, norm: nn.BatchNorm2d) -> Tensor:
     x = convolved.output.detach()
     running = (norm.running_mean, norm.running_var, norm.num_batches_tracked)
     mean, variance, batches = running if norm.track_running_stats else (None, None, None)
-    return batch_statistics(
-        uses_kernels(x), x, convolved.moments, mean, variance, batches, norm.momentum, norm.eps
-    )
+    return batch_statistics(uses_kernels(x), x, convolved.moments, mean, variance, batches, norm.momentum, norm.eps)
 
 
 def run_stem(
@@ -179,11 +168,7 @@ def run_stem(
     fused = fusable_activation(activation)
     clamps = fused is not None and fused.slope is None
     if not (
-        clamps
-        and _is_fusable_norm(norm)
-        and _is_stem_pool(pool)
-        and _has_float_input(conv)
-        and x[:, 0].numel() > 4
+        clamps and _is_fusable_norm(norm) and _is_stem_pool(pool) and _has_float_input(conv) and x[:, 0].numel() > 4
     ):
         return Flow(pool(finish(convolve(Flow(x), conv, norm), norm, activation).value))
     assert isinstance(conv, nn.Conv2d)
@@ -191,9 +176,7 @@ def run_stem(
     weight = conv.effective_weight(dtype) if isinstance(conv, QuantConv2d) else conv.weight
     images, weight, geometry = x.to(compute_dtype(x)), weight.to(dtype), conv_geometry(conv, x)
     stem = Stem(images.detach(), weight.detach(), geometry)
-    return finish(
-        Convolved(geometry.convolve(images, weight), None, x), norm, activation, consumer=consumer, stem=stem
-    )
+    return finish(Convolved(geometry.convolve(images, weight), None, x), norm, activation, consumer=consumer, stem=stem)
 
 
 def _is_stem_pool(pool: nn.Module) -> bool:

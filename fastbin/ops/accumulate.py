@@ -31,9 +31,7 @@ def _in_integers(
 ) -> Tensor:
     """oneDNN's int8 convolution, about three times as fast as its float32 one. It takes unsigned inputs."""
     unsigned, options = geometry.evened(codes, zero).view(torch.uint8) ^ 128, geometry.options()
-    packed = torch.ops.onednn.qconv_prepack(
-        weight_codes, factor, 1.0, zero + 128, *options, list(unsigned.shape)
-    )
+    packed = torch.ops.onednn.qconv_prepack(weight_codes, factor, 1.0, zero + 128, *options, list(unsigned.shape))
     no_zero = torch.zeros(len(factor), dtype=torch.int64)
     return torch.ops.onednn.qconv_pointwise(
         unsigned, 1.0, zero + 128, packed, factor, no_zero, None, *options, 1.0, 0, dtype, "none", [], ""
@@ -68,11 +66,7 @@ def scaled_accumulators(
     row = [0.0, 0.0, -1.0, 0.0] if grid is None else grid[0].tolist() if known else None
     suits_integers = weight_zero is None and factor.dtype == torch.float32 and codes.numel() > 0
     if known and row is not None and suits_integers and -128 <= row[ZERO] <= 127 and _integers_are_exact():
-        direct = (
-            dtype
-            if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-            else factor.dtype
-        )
+        direct = dtype if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported() else factor.dtype
         return _in_integers(codes, int(row[ZERO]), weight_codes, factor, geometry, direct)
     x, w, largest_w = codes.to(factor.dtype), weight_codes.to(factor.dtype), 128
     if grid is not None:

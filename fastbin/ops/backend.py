@@ -46,9 +46,7 @@ def uses_kernels(tensor: Tensor) -> bool:
     if _backend != "triton":
         return _backend == "auto" and _HAS_TRITON and tensor.is_cuda and tensor.dtype != torch.float64
     if tensor.dtype == torch.float64:
-        raise FastbinError(
-            "The Triton kernels take float32, float16 and bfloat16; float64 needs backend torch."
-        )
+        raise FastbinError("The Triton kernels take float32, float16 and bfloat16; float64 needs backend torch.")
     if tensor.is_cpu and not _INTERPRETED:
         raise FastbinError("The triton backend needs a GPU, or TRITON_INTERPRET=1 set before Python starts.")
     return True

@@ -33,9 +33,7 @@ def convolve_codes(
     for `batch_statistics`, whose reference does without them.
     """
     factor, unbiased_dtype = scale * weight_scale, dtype if bias is None else scale.dtype
-    out = scaled_accumulators(
-        codes, grid, weight_codes, weight_zero, factor, Geometry(*geometry), unbiased_dtype
-    )
+    out = scaled_accumulators(codes, grid, weight_codes, weight_zero, factor, Geometry(*geometry), unbiased_dtype)
     if bias is not None:
         out += bias[:, None, None]
     return in_layout(out, dtype, channels_last), scale.new_empty(0)
@@ -61,9 +59,7 @@ def weight_gradient(
     if source.is_floating_point():
         source, _ = rules.quantize(source if rules.is_sign(rule) else widened(source), grid, rule, False)
     if rules.is_sign(rule):
-        return (
-            Geometry(*geometry).weight_gradient(upstream, source.to(upstream.dtype), shape) * grid[0, SCALE]
-        )
+        return Geometry(*geometry).weight_gradient(upstream, source.to(upstream.dtype), shape) * grid[0, SCALE]
     values = source.to(grid.dtype).sub_(grid[0, ZERO]).mul_(grid[0, SCALE])
     return Geometry(*geometry).weight_gradient(upstream, values.to(upstream.dtype), shape)
 
@@ -119,9 +115,7 @@ class _QuantizedConv(torch.autograd.Function):
             )
             of_grid = grid_gradient(learned, grid, ctx.rule) if learns else None
         if for_weight:
-            of_weight = weight_gradient(
-                ctx.kernels, upstream, source, grid, ctx.rule, ctx.geometry, list(value.shape)
-            )
+            of_weight = weight_gradient(ctx.kernels, upstream, source, grid, ctx.rule, ctx.geometry, list(value.shape))
         if for_bias:
             of_bias = upstream.sum((0, 2, 3), dtype=grid.dtype)
         return of_input, of_grid, of_weight, of_bias, None, None, None
@@ -144,12 +138,8 @@ def quantized_conv2d(
     x is or if that is asked for.
     """
     if weight.codes[0].numel() > LONGEST_FILTER:
-        raise FastbinError(
-            f"A filter of {weight.codes[0].numel()} weights is past the limit of {LONGEST_FILTER}."
-        )
+        raise FastbinError(f"A filter of {weight.codes[0].numel()} weights is past the limit of {LONGEST_FILTER}.")
     with_input = with_input and x.requires_grad and torch.is_grad_enabled()
     options = _Options(geometry, channels_last or is_channels_last(x), with_moments, with_input)
-    out, moments, same = _QuantizedConv.apply(
-        x, encoded.encoding.grid, weight.value, bias, encoded, weight, options
-    )
+    out, moments, same = _QuantizedConv.apply(x, encoded.encoding.grid, weight.value, bias, encoded, weight, options)
     return Convolved(out, moments if with_moments else None, same if with_input else x)

@@ -42,9 +42,7 @@ class Geometry(NamedTuple):
         top, left, bottom, right = self._uneven_padding()
         padded = (shape[0], shape[1], shape[2] + top + bottom, shape[3] + left + right)
         # Never read: it gives the gradient its shape and layout.
-        x = torch.empty(
-            padded, dtype=upstream.dtype, device=upstream.device, memory_format=torch.channels_last
-        )
+        x = torch.empty(padded, dtype=upstream.dtype, device=upstream.device, memory_format=torch.channels_last)
         return self._backward(upstream, x, weight, 0)[:, :, top : top + shape[2], left : left + shape[3]]
 
     def weight_gradient(self, upstream: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:

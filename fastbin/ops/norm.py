@@ -56,9 +56,7 @@ def _before_activation(
 ) -> Tensor:
     mean, inverse_deviation = statistics
     factor = weight * inverse_deviation
-    total = torch.batch_norm(
-        x, factor, bias.to(mean.dtype), mean, torch.ones_like(mean), False, 0.0, 0.0, False
-    )
+    total = torch.batch_norm(x, factor, bias.to(mean.dtype), mean, torch.ones_like(mean), False, 0.0, 0.0, False)
     if shortcut is None:
         return total
     return total.add_(shortcut) if gate is None else total.addcmul_(shortcut, gate[:, None, None])
@@ -113,9 +111,7 @@ def normalize_backward(
         0.0,
         [True] * 3,
     )
-    sums = torch.stack(
-        [bias_sum, weight_sum, *(terms.sum((0, 2, 3), dtype=mean.dtype) for terms in products)]
-    )
+    sums = torch.stack([bias_sum, weight_sum, *(terms.sum((0, 2, 3), dtype=mean.dtype) for terms in products)])
     if not for_shortcut:
         return gradient, x.new_empty(0), sums
     return gradient, inner if gate is None else (inner * gate[:, None, None]).to(x.dtype), sums

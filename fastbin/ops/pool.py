@@ -44,7 +44,5 @@ def unpool(
     mean, inverse_deviation = statistics[:, :, None, None]
     factor = weight[:, None, None] * inverse_deviation / x[:, 0].numel()
     slope = factor * inverse_deviation * sums[1, :, None, None]
-    total = (
-        widened(gradient).addcmul_(x, slope, value=-1).add_(slope * mean - factor * sums[0, :, None, None])
-    )
+    total = widened(gradient).addcmul_(x, slope, value=-1).add_(slope * mean - factor * sums[0, :, None, None])
     return total.to(x.dtype)

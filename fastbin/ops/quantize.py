@@ -39,15 +39,20 @@ class Encoded(NamedTuple):
     """Parts of the tensor's range, for `update_range`. Empty unless asked for."""
 
 
-def measure_range(x: Tensor) -> Tensor:
-    """The range of x, widened to hold 0, and its mean magnitude, in the form that `update_range` takes."""
-    x = x.detach()
+@dual_op("quantize")
+def range_parts(x: Tensor) -> Tensor:
+    """Columns of lowest values, highest values and shares of the mean magnitude. The range holds 0."""
     if x.numel() == 0:
         return widened(x.new_zeros(3, 0))
-    if x.dim() == 4 and x.stride(1) == 1:
+    if x.stride(1) == 1:
         x = x.permute(0, 2, 3, 1)  # in memory order the reductions copy nothing
     low, high = widened(torch.stack(x.aminmax()))
     return torch.stack([low.clamp(max=0), high.clamp(min=0), x.abs().mean(dtype=low.dtype)])[:, None]
+
+
+def measure_range(x: Tensor) -> Tensor:
+    """The parts of the range of any tensor, as `update_range` takes them."""
+    return range_parts(uses_kernels(x), x.detach() if x.dim() == 4 else as_images(x.detach()))
 
 
 @dual_op("quantize")
@@ -57,7 +62,7 @@ def encode(
     """The fields of `Encoded`; with `values`, dequantized values in place of the codes."""
     codes, passes = rules.quantize(x if rules.is_sign(rule) else widened(x), grid, rule, mask)
     bits = x.new_empty(0) if passes is None else pack_mask(passes)
-    observed = measure_range(x) if observe else x.new_empty(0)
+    observed = range_parts(False, x) if observe else x.new_empty(0)
     if values:
         out = (codes - column(grid, ZERO)).mul_(column(grid, SCALE)).to(x.dtype)
         return out.addcmul_(x.clamp(-1, 1), x.new_zeros(())), bits, x.new_empty(0), observed  # keeps NaN
@@ -66,9 +71,7 @@ def encode(
 
 
 @dual_op("quantize")
-def encode_backward(
-    upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, learns: bool
-) -> tuple[Tensor, Tensor]:
+def encode_backward(upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, learns: bool) -> tuple[Tensor, Tensor]:
     """The gradient of the input, and per channel that of a learned scale or shift.
 
     `kept` is the input or its mask bits, as the rule demands.
@@ -98,9 +101,7 @@ def encode_tensor(x: Tensor, encoding: Encoding) -> Encoded:
 
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, grid: Tensor, rule: str, mask: bool, observing: bool
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, grid: Tensor, rule: str, mask: bool, observing: bool) -> tuple[Tensor, Tensor]:
         ctx.kernels, ctx.rule = uses_kernels(x), rule
         values, passes, _, observed = encode(ctx.kernels, x, grid, rule, mask, observing, True)
         ctx.save_for_backward(passes if mask else x, grid)
@@ -122,12 +123,8 @@ def fake_quantize_observing(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tens
         raise unknown_choice("rule", rule, rules.RULES)
     images = x if x.dim() == 4 else as_images(x)
     if grid.shape[0] not in (1, images.shape[1]):
-        raise FastbinError(
-            f"The grid has {grid.shape[0]} rows, but the tensor has {images.shape[1]} channels."
-        )
-    values, observed = _FakeQuantize.apply(
-        images, widened(grid).contiguous(), rule, encoding.needs_mask, observing
-    )
+        raise FastbinError(f"The grid has {grid.shape[0]} rows, but the tensor has {images.shape[1]} channels.")
+    values, observed = _FakeQuantize.apply(images, widened(grid).contiguous(), rule, encoding.needs_mask, observing)
     return values if x.dim() == 4 else values.view(x.shape), observed
 
 

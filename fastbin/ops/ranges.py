@@ -21,9 +21,7 @@ def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:
     if momentum > 0:
         merged = old.lerp(new, momentum)
     else:
-        merged = torch.stack(
-            [old[0].minimum(new[0]), old[1].maximum(new[1]), old[2].lerp(new[2], 1 / (batches + 1))]
-        )
+        merged = torch.stack([old[0].minimum(new[0]), old[1].maximum(new[1]), old[2].lerp(new[2], 1 / (batches + 1))])
     updated = torch.cat([torch.where(batches > 0, merged, new), batches[None] + 1])
     state.copy_(torch.where(new[2].isfinite(), updated, state))
 

@@ -54,9 +54,7 @@ def make_grid(
     """A grid with a row for each element of `scale`. The defaults are those of a sign."""
     scale = scale.reshape(-1)
     columns = [
-        column.to(scale.dtype).expand_as(scale)
-        if isinstance(column, Tensor)
-        else torch.full_like(scale, column)
+        column.to(scale.dtype).expand_as(scale) if isinstance(column, Tensor) else torch.full_like(scale, column)
         for column in (zero, low, high, sharpness, gain, shift)
     ]
     return torch.stack([scale, *columns], dim=1)

@@ -47,9 +47,7 @@ def _balance(w: Tensor, normalize: str, scaling: str) -> tuple[Tensor, Tensor | 
     magnitude = w.abs().mean(1, keepdim=True)
     if scaling == "mean":
         return w, deviation, magnitude
-    scale = (
-        torch.where(magnitude > _FLAT, magnitude, 1).log2().round().exp2() if scaling == "power_of_two" else 1
-    )
+    scale = torch.where(magnitude > _FLAT, magnitude, 1).log2().round().exp2() if scaling == "power_of_two" else 1
     return w, deviation, scale + 0 * magnitude  # a NaN weight makes every kind of scale NaN
 
 
@@ -130,8 +128,6 @@ class _QuantizeFilters(torch.autograd.Function):
         return quantize_filters_backward(ctx.kernels, upstream, weight, settings, *ctx.how), None, None, None
 
 
-def quantize_weight(
-    filters: Tensor, settings: Tensor, how: FilterRule, dtype: torch.dtype
-) -> QuantizedWeight:
+def quantize_weight(filters: Tensor, settings: Tensor, how: FilterRule, dtype: torch.dtype) -> QuantizedWeight:
     """Quantize the rows of `filters`. `settings` has one row for all of them, or one for each."""
     return QuantizedWeight(*_QuantizeFilters.apply(filters, settings, how, dtype))

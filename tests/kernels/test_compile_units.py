@@ -13,13 +13,21 @@ from fastbin.ops.quantize import fake_quantize
 from fastbin.ops.rules import make_grid
 from tests.kernels.ahead_of_time import compile_launches
 
-INT8_PRODUCT = {"sm_80": r"mma\.sync\S*\.s8\.s8", "sm_90": r"wgmma\.mma_async\S*\.s32\.s8\.s8", "gfx942": r"v_mfma_i32\w*_i8"}
-BF16_PRODUCT = {"sm_80": r"mma\.sync\S*\.bf16\.bf16", "sm_90": r"wgmma\.mma_async\S*\.bf16\.bf16", "gfx942": r"v_mfma_f32\w*bf16"}
+INT8_PRODUCT = {
+    "sm_80": r"mma\.sync\S*\.s8\.s8",
+    "sm_90": r"wgmma\.mma_async\S*\.s32\.s8\.s8",
+    "gfx942": r"v_mfma_i32\w*_i8",
+}
+BF16_PRODUCT = {
+    "sm_80": r"mma\.sync\S*\.bf16\.bf16",
+    "sm_90": r"wgmma\.mma_async\S*\.bf16\.bf16",
+    "gfx942": r"v_mfma_f32\w*bf16",
+}
 WIDE_LOAD = r"ld\.global\S*\.v4|cp\.async\.cg|_load_dwordx4"
 KERNELS = {
     "_encode", "_encode_backward", "_update_range", "_range_grid", "_quantize_filters", "_quantize_filters_backward",
     "_zero_point_terms", "_convolve", "_input_gradient", "_weight_gradient", "_tile_moments", "_merge_moments",
-    "_normalize", "_parameter_sums", "_normalize_backward", "_pool", "_unpool",
+    "_normalize", "_parameter_sums", "_normalize_backward", "_pool", "_unpool", "_range_parts",
 }  # fmt: skip
 
 
@@ -86,7 +94,14 @@ def check_products(kernels, target):
             assert re.search(INT8_PRODUCT[target], kernel.assembly)
         if kernel.name in ("_input_gradient", "_weight_gradient"):
             assert re.search(BF16_PRODUCT[target], kernel.assembly), kernel.name
-        if kernel.name in ("_convolve", "_input_gradient", "_weight_gradient", "_encode", "_normalize", "_pool"):
+        if kernel.name in (
+            "_convolve",
+            "_input_gradient",
+            "_weight_gradient",
+            "_encode",
+            "_normalize",
+            "_pool",
+        ):
             assert re.search(WIDE_LOAD, kernel.assembly), kernel.name
 
 

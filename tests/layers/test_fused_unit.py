@@ -171,10 +171,7 @@ def test_one_unit_on_the_kernels_agrees_with_its_modules(scheme, device):
             return out
 
     fused, plain = Unit(block), Unit(twin)
-    batches = [
-        torch.randn(3, 16, 9, 7, device=device).contiguous(memory_format=torch.channels_last)
-        for _ in range(2)
-    ]
+    batches = [torch.randn(3, 16, 9, 7, device=device).contiguous(memory_format=torch.channels_last) for _ in range(2)]
     for unit in (fused, plain):
         fastbin.calibrate(unit.consumer, batches)
     with fastbin.use_backend("triton"):
@@ -197,9 +194,7 @@ def test_batched_weights_change_nothing_but_the_launches(scheme, device, monkeyp
     with fastbin.use_backend("triton"):
         expected = train_steps(twin, batches)
         launch = weights.launch
-        monkeypatch.setattr(
-            weights, "launch", lambda *args, **kwargs: (launches.append(1), launch(*args, **kwargs))
-        )
+        monkeypatch.setattr(weights, "launch", lambda *args, **kwargs: (launches.append(1), launch(*args, **kwargs)))
         assert_close(train_steps(model, batches, lambda: batched_weights(model)), expected)
     assert len(launches) == 4  # two filter lengths, forward and backward
     assert all(conv.weight_source is None for conv in convs)

@@ -43,9 +43,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize(
-    ("scheme", "backend_name"), [("irnet", "triton"), ("w4a4", "triton"), ("bnn", "torch")]
-)
+@pytest.mark.parametrize(("scheme", "backend_name"), [("irnet", "triton"), ("w4a4", "triton"), ("bnn", "torch")])
 def test_a_net_compiles_to_one_graph_with_the_eager_results(scheme, backend_name, device):
     model, x = tiny_net(scheme, device), torch.randn(4, 3, 8, 8, device=device)
     twin = copy.deepcopy(model)
@@ -92,7 +90,7 @@ def test_every_op_passes_opcheck(device, monkeypatch):
     with monkeypatch.context() as patch, fastbin.use_backend("triton"), Recorder():
         patch.setattr(torch.compiler, "is_compiling", lambda: True)  # eager calls skip the registered ops
         model(x).sum().backward()
-    assert len(calls) == 14
+    assert len(calls) == 15
     for op, args in calls.items():
         detached = tree_map_only(torch.Tensor, torch.detach, args)
         torch.library.opcheck(op, detached, test_utils=("test_schema", "test_faketensor"))

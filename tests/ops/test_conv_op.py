@@ -50,9 +50,7 @@ def accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device)
     weight = QuantizedWeight(
         value.to(device), weight_codes.to(device), torch.ones(len(value), device=device), zero_tensor
     )
-    encoded = encode_tensor(
-        x.to(device), Encoding(grid_for("round", bits, zero=zero, scale=1.0).to(device), "round")
-    )
+    encoded = encode_tensor(x.to(device), Encoding(grid_for("round", bits, zero=zero, scale=1.0).to(device), "round"))
     output = quantized_conv2d(x.to(device), encoded, weight, None, geometry).output
     return output.cpu(), plain_conv(x.double(), value.double(), geometry).float()
 
@@ -106,9 +104,7 @@ class Problem:
         self.bias, self.rule = torch.randn(weight_shape[0]), rule
         self.grid = grid_for(rule, channels=shape[1] if rule == "sign_shifted" else 1)
         size = self.geometry.output_size(shape, weight_shape)
-        self.upstream = (
-            torch.randn(shape[0], weight_shape[0], *size).half().contiguous(memory_format=layouts[1])
-        )
+        self.upstream = torch.randn(shape[0], weight_shape[0], *size).half().contiguous(memory_format=layouts[1])
         self.addend = torch.randn(shape).half()
 
     def gradients(self, device, dtype, fused):
@@ -127,16 +123,12 @@ class Problem:
                 plain_conv(fake_quantize(x, grid, self.rule), value, self.geometry, bias.to(dtype)),
                 x * 1,
             )
-        torch.autograd.backward(
-            [output, same], [self.upstream.to(device, dtype), self.addend.to(device, dtype)]
-        )
+        torch.autograd.backward([output, same], [self.upstream.to(device, dtype), self.addend.to(device, dtype)])
         return [output, x.grad, value.grad, bias.grad, *([] if grid.grad is None else [grid.grad])]
 
 
 @settings(max_examples=50)
-@given(
-    case=convolutions(), rule=st.sampled_from(rules.RULES), layouts=st.tuples(*[st.sampled_from(LAYOUTS)] * 2)
-)
+@given(case=convolutions(), rule=st.sampled_from(rules.RULES), layouts=st.tuples(*[st.sampled_from(LAYOUTS)] * 2))
 @example(case=((2, 64, 6, 6), (64, 64, 1, 1), Geometry()), rule="round", layouts=LAYOUTS)
 @example(case=((1, 3, 12, 12), (8, 3, 4, 4), Geometry(4, 4)), rule="round_lsq", layouts=LAYOUTS)
 @example(case=((3, 16, 18, 18), (16, 16, 3, 3), SAME_3X3), rule="sign_shifted", layouts=LAYOUTS[::-1])
@@ -146,14 +138,10 @@ def test_gradients_equal_those_of_fake_quantization(case, rule, layouts, device)
     assert_close(problem.gradients("cpu", torch.float64, fused=True), exact, rtol=1e-6, atol=1e-6)
     for results in on_both_backends(lambda: problem.gradients(device, torch.float32, fused=True)):
         for result, expected in zip(results, exact, strict=True):
-            assert_close(
-                result.cpu(), expected.float(), rtol=1e-4, atol=1e-5 * max(1, expected.abs().max().item())
-            )
+            assert_close(result.cpu(), expected.float(), rtol=1e-4, atol=1e-5 * max(1, expected.abs().max().item()))
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("rule", ["sign_ede", "round"])
 def test_errors_are_at_most_twice_those_of_pytorch(dtype, rule, device):
     problem = Problem(((4, 32, 9, 9), (48, 32, 3, 3), Geometry(2, 1, 1, 1, 1, 1)), rule, LAYOUTS[::-1])

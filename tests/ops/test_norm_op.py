@@ -38,7 +38,9 @@ def compare(fused, plain, tensors, device):
 
 @pytest.mark.parametrize("activation", [*CLAMPS, "prelu"])
 @pytest.mark.parametrize("skip", ["none", "plain", "gated"])
-@pytest.mark.parametrize(("from_batch", "shape", "layout"), [(True, (3, 33, 7, 9), LAYOUTS[1]), (False, (2, 8, 3, 5), LAYOUTS[0])])
+@pytest.mark.parametrize(
+    ("from_batch", "shape", "layout"), [(True, (3, 33, 7, 9), LAYOUTS[1]), (False, (2, 8, 3, 5), LAYOUTS[0])]
+)
 def test_normalize_equals_the_separate_steps(activation, skip, from_batch, shape, layout, backend, device):
     x, shortcut = (torch.randn(shape).contiguous(memory_format=layout) * 2 + 1 for _ in range(2))
     weight, bias, gate, slope, offset = torch.randn(5, shape[1])
@@ -91,5 +93,10 @@ def test_statistics_survive_a_large_mean_and_move_the_running_ones(backend, devi
     expected(x.double())
     mean, inverse_deviation = batch_statistics(uses_kernels(x), x, None, *norm.buffers(), 0.1, 1e-5)
     assert_close(mean, x.double().mean((0, 2, 3)).float())
-    assert_close(inverse_deviation, x.double().var((0, 2, 3), correction=0).add(1e-5).rsqrt().float(), rtol=1e-4, atol=0)
+    assert_close(
+        inverse_deviation,
+        x.double().var((0, 2, 3), correction=0).add(1e-5).rsqrt().float(),
+        rtol=1e-4,
+        atol=0,
+    )
     assert_close(list(norm.buffers()), list(expected.buffers()), check_dtype=False, rtol=1e-5, atol=0)
