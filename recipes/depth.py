@@ -23,9 +23,7 @@ class DepthConfig(DenseConfig):
 
 def main(config: DepthConfig) -> Result:
     process = start(config)
-    dataset = open_depth(
-        config.data, config.train_split, config.val_split, config.depth_scale, config.max_depth
-    )
+    dataset = open_depth(config.data, config.train_split, config.val_split, config.depth_scale, config.max_depth)
     return train_dense(config, process, DepthEstimator, dataset)
 
 

@@ -71,9 +71,7 @@ def similarity(
     _write(draw, output)
 
 
-def weights(
-    model: Positional[str], layers: tuple[str, ...] = ("*",), output: Path = Path("weights.png")
-) -> None:
+def weights(model: Positional[str], layers: tuple[str, ...] = ("*",), output: Path = Path("weights.png")) -> None:
     """A histogram of each layer's stored and quantized weights.
 
     Args:
@@ -87,9 +85,7 @@ def weights(
     _write(lambda: weight_histograms(*layer_weights(model, layers)), output)
 
 
-def bits(
-    runs: Positional[tuple[Path, ...]], metric: str | None = None, output: Path = Path("bits.png")
-) -> None:
+def bits(runs: Positional[tuple[Path, ...]], metric: str | None = None, output: Path = Path("bits.png")) -> None:
     """Accuracy against bit width: a line for each run with a sweep, and for each model trained at several.
 
     Args:

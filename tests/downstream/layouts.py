@@ -18,9 +18,7 @@ def write_image(path, width=64, height=48, boxes=()):
 def voc_object(name, corners, difficult=0, inner=""):
     tags = zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
     box = "".join(f"<{tag}>{value}</{tag}>" for tag, value in tags)
-    return (
-        f"<object><name>{name}</name><difficult>{difficult}</difficult>{inner}<bndbox>{box}</bndbox></object>"
-    )
+    return f"<object><name>{name}</name><difficult>{difficult}</difficult>{inner}<bndbox>{box}</bndbox></object>"
 
 
 def write_voc(root, splits):

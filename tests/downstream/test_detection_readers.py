@@ -20,9 +20,7 @@ def voc(tmp_path):
     hand = voc_object("hand", (1, 1, 5, 5)).replace("object", "part")
     person = voc_object("person", (11, 21, 40, 48), difficult=1, inner=hand)
     clicked, outside = voc_object("cat", (9, 9, 9, 9)), voc_object("cat", (70, 5, 90, 20))
-    return write_voc(
-        tmp_path, {"trainval": {"a": [CAT, person, clicked], "b": []}, "test": {"c": [CAT, outside]}}
-    )
+    return write_voc(tmp_path, {"trainval": {"a": [CAT, person, clicked], "b": []}, "test": {"c": [CAT, outside]}})
 
 
 @pytest.fixture

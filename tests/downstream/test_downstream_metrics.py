@@ -23,9 +23,7 @@ def truth(*boxes):
 def found(*boxes, labels=None, best=0.9, masks=None):
     """In order of falling score."""
     labels = np.array(labels or [1] * len(boxes), dtype=np.int64)
-    return Detections(
-        np.array(boxes, np.float32).reshape(-1, 4), labels, best - np.arange(len(boxes)) / 10, masks
-    )
+    return Detections(np.array(boxes, np.float32).reshape(-1, 4), labels, best - np.arange(len(boxes)) / 10, masks)
 
 
 def rectangle(left, top, right, bottom):

@@ -157,9 +157,7 @@ def test_void_and_missing_pixels_add_no_loss(kind, gap, value):
     model = open_downstream(kind, TINY_RESNET, None, SMALL if kind is Segmenter else {})[0].eval()
     images = torch.stack([noise(), noise()])
     targets = torch.stack([torch.full((48, 64), value), torch.full((48, 64), gap)])
-    assert model.loss(images, targets).item() == pytest.approx(
-        model.loss(images[:1], targets[:1]).item(), rel=1e-5
-    )
+    assert model.loss(images, targets).item() == pytest.approx(model.loss(images[:1], targets[:1]).item(), rel=1e-5)
     empty = model.loss(images[1:], targets[1:])
     empty.backward()
     assert (empty.item(), model.output.weight.grad.abs().sum().item()) == (0, 0)
@@ -185,8 +183,6 @@ def test_a_classifier_lends_its_weights_and_its_normalisation(tmp_path):
     fastbin.save(classifier, tmp_path / "model.safetensors", {"preprocessing": preprocessing})
     model, _ = open_downstream(Segmenter, str(tmp_path), None, SMALL)
     assert (model.spec.mean, model.spec.std) == ((0.1, 0.2, 0.3), (1, 1, 2))
-    assert all(
-        torch.equal(value, classifier.state_dict()[key]) for key, value in model.backbone.state_dict().items()
-    )
+    assert all(torch.equal(value, classifier.state_dict()[key]) for key, value in model.backbone.state_dict().items())
     with pytest.raises(FastbinError, match="not a run of the detect"):
         load_downstream(tmp_path)

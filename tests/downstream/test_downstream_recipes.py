@@ -39,9 +39,7 @@ def mask_run(tmp_path_factory):
     odd = [[], [coco_crowd(3, 4), coco_object(18, 9, 9, 0, 0)]]
     write_coco(root / "coco", {"train2017": scenes[:3] + scenes[4:] + odd, "val2017": [scenes[3], *odd]})
     shape = {"detector": "mask-rcnn", "image_size": 64, "regions": 32, "region_size": 4}
-    config = detect.DetectConfig(
-        **SMALL, **shape, data=str(root / "coco"), output=root / "run", epochs=30, lr=4e-3
-    )
+    config = detect.DetectConfig(**SMALL, **shape, data=str(root / "coco"), output=root / "run", epochs=30, lr=4e-3)
     return config, detect.main(config)
 
 
@@ -55,9 +53,7 @@ def test_mask_rcnn_learns_boxes_and_masks(mask_run):
 
 def test_a_saved_detector_goes_through_the_bit_sweep_and_stays_float(mask_run, tmp_path):
     config, trained = mask_run
-    again = detect.DetectConfig(
-        model=str(trained.folder), data=config.data, output=tmp_path, epochs=0, workers=0
-    )
+    again = detect.DetectConfig(model=str(trained.folder), data=config.data, output=tmp_path, epochs=0, workers=0)
     result = detect.main(replace(again, sweep=("8w8a", "w1a1")))
     sweep = result.metrics["sweep"]
     assert list(sweep) == ["float", "w8a8", "w1a1"]
@@ -76,9 +72,7 @@ def test_lsq_starts_from_a_saved_detector(mask_run, tmp_path):
 
 def test_a_resumed_detection_run_equals_an_unbroken_one(tmp_path):
     objects = [voc_object("cat", (5, 5, 40, 30)), voc_object("dog", (30, 20, 60, 45), difficult=1)]
-    write_voc(
-        tmp_path / "voc", {"train": {str(n): objects[: n % 3] for n in range(8)}, "val": {"v": objects}}
-    )
+    write_voc(tmp_path / "voc", {"train": {str(n): objects[: n % 3] for n in range(8)}, "val": {"v": objects}})
     config = detect.DetectConfig(**SMALL, data=str(tmp_path / "voc"), scheme="bbg", image_size=48, epochs=2)
     config = replace(config, ssd_augmentation=True, output=tmp_path / "broken")
     whole = detect.main(replace(config, output=tmp_path / "whole"))
@@ -104,9 +98,7 @@ def test_segmentation_trains_only_the_head_of_a_saved_binary_backbone(nyu, tmp_p
     classifier = fastbin.create_model("test_resnet", "irnet")
     fastbin.save(classifier, tmp_path / "binary.safetensors")
     options = SMALL | {"model": str(tmp_path / "binary.safetensors")}
-    result = segment.main(
-        segment.SegmentConfig(**options, data=nyu, output=tmp_path / "run", epochs=25, lr=0.02)
-    )
+    result = segment.main(segment.SegmentConfig(**options, data=nyu, output=tmp_path / "run", epochs=25, lr=0.02))
     assert (result.metrics["miou"] > 80, result.metrics["samples"]) == (True, 2)
     for key, value in load_downstream(result.folder).backbone.state_dict().items():
         assert torch.equal(value, classifier.state_dict()[key]), key
@@ -141,9 +133,7 @@ def test_what_cannot_work_is_refused_before_a_run_folder_is_made(tmp_path):
 
 
 def train_both(root, detector, coco):
-    detect.main(
-        detect.DetectConfig(model=detector, data=coco, output=root / "boxes", epochs=1, lr=1e-5, workers=0)
-    )
+    detect.main(detect.DetectConfig(model=detector, data=coco, output=root / "boxes", epochs=1, lr=1e-5, workers=0))
     segment.main(segment.SegmentConfig(**SMALL, data=str(root), output=root / "segments", epochs=1))
 
 
@@ -157,7 +147,5 @@ def test_two_ranks_score_each_image_once(mask_run, tmp_path):
         (segment, segment.SegmentConfig, "segments", str(tmp_path), "miou"),
     ]:
         shared = json.loads((tmp_path / name / "result.json").read_text())
-        alone = recipe.main(
-            kind(model=str(tmp_path / name), data=data, output=tmp_path / metric, epochs=0, workers=0)
-        )
+        alone = recipe.main(kind(model=str(tmp_path / name), data=data, output=tmp_path / metric, epochs=0, workers=0))
         assert (shared["samples"], shared[metric]) == (3, pytest.approx(alone.metrics[metric], abs=0.1))

@@ -23,9 +23,7 @@ from fastbin.evaluation.figures.representations import similarity_panels, tsne_p
 def plot(tmp_path, monkeypatch):
     """Runs a command line and gives the figure that it saved."""
     saved, save = [], canvas.save_figure
-    monkeypatch.setattr(
-        canvas, "save_figure", lambda figure, path: (saved.append(figure), save(figure, path))
-    )
+    monkeypatch.setattr(canvas, "save_figure", lambda figure, path: (saved.append(figure), save(figure, path)))
 
     def run(*args):
         output = tmp_path / "pictures" / "figure.png"
@@ -42,9 +40,7 @@ def classifier(folder, scheme):
         "classes": list("0123456789"),
         "preprocessing": {"size": 32, "mean": [0.5] * 3, "std": [0.5] * 3},
     }
-    fastbin.save(
-        fastbin.create_model("test_resnet", scheme, num_classes=10), folder / "model.safetensors", metadata
-    )
+    fastbin.save(fastbin.create_model("test_resnet", scheme, num_classes=10), folder / "model.safetensors", metadata)
     return folder
 
 

@@ -21,11 +21,7 @@ def open_segmentation(
     if source is None:
         return digit_masks()
     path = _locate(source, train_split or val_split)
-    return (
-        read_nyu_masks(path)
-        if path.is_file()
-        else read_mask_folders(path, train_split, val_split, void_label)
-    )
+    return read_nyu_masks(path) if path.is_file() else read_mask_folders(path, train_split, val_split, void_label)
 
 
 def open_depth(

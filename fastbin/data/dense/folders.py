@@ -20,9 +20,7 @@ MOST_CLASSES = 4096
 Pairs = list[tuple[Path, Path]]
 
 
-def read_mask_folders(
-    folder: Path, train_split: str | None, val_split: str | None, void: int | None
-) -> DenseDataset:
+def read_mask_folders(folder: Path, train_split: str | None, val_split: str | None, void: int | None) -> DenseDataset:
     """Line i of classes.txt names mask value i. Without that file each value that occurs is a class."""
     train, val = _split_pairs(folder, train_split, val_split, "masks")
     listing = folder / "classes.txt"
@@ -33,9 +31,7 @@ def read_mask_folders(
     else:
         values = {value for _, mask in train + val for value in np.unique(_mask_values(mask)).tolist()}
         names = {value: str(value) for value in sorted(values - {void})}
-        announce(
-            f"The masks hold {len(names)} classes besides the void label, which is {void} (--void-label)."
-        )
+        announce(f"The masks hold {len(names)} classes besides the void label, which is {void} (--void-label).")
     if not 2 <= len(names) <= MOST_CLASSES:
         raise FastbinError(
             f"Segmentation needs 2 to {MOST_CLASSES} classes, and {folder} has {len(names)} besides the void "
@@ -62,9 +58,7 @@ def read_depth_folders(
     return DenseDataset(_samples(train, read), _samples(val, read))
 
 
-def _split_pairs(
-    folder: Path, train_split: str | None, val_split: str | None, kind: str
-) -> tuple[Pairs, Pairs]:
+def _split_pairs(folder: Path, train_split: str | None, val_split: str | None, kind: str) -> tuple[Pairs, Pairs]:
     present = (name for name in ("val", "valid", "validation", "test") if (folder / name).is_dir())
     train, val = folder / (train_split or "train"), folder / (val_split or next(present, "val"))
     if train.resolve() == val.resolve():
@@ -93,9 +87,7 @@ def _samples(pairs: Pairs, read_target: Callable[[Path], Tensor]) -> list[DenseS
     return [partial(_read_pair, image, target, read_target) for image, target in pairs]
 
 
-def _read_pair(
-    image_file: Path, target_file: Path, read_target: Callable[[Path], Tensor]
-) -> tuple[Tensor, Tensor]:
+def _read_pair(image_file: Path, target_file: Path, read_target: Callable[[Path], Tensor]) -> tuple[Tensor, Tensor]:
     image, target = read_image(image_file), read_target(target_file)
     if image.shape[1:] != target.shape:
         raise FastbinError(
@@ -143,8 +135,6 @@ def _one_channel(file: Path) -> np.ndarray:
     if values.ndim == 3 and (values == values[..., :1]).all():
         values = values[..., 0]
     if values.ndim != 2 or values.dtype.kind not in "buif":
-        raise FastbinError(
-            f"{file} must hold one number for each pixel, not a colour. Save it as a grey PNG."
-        )
+        raise FastbinError(f"{file} must hold one number for each pixel, not a colour. Save it as a grey PNG.")
     # A 1-bit picture's white is stored as the byte 255, which must not pass for the void label.
     return np.where(values, 1, 0) if values.dtype == bool else values

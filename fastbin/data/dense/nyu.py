@@ -30,9 +30,7 @@ def read_nyu_masks(file: Path) -> DenseDataset:
             raise ValueError(f"mapClass refers to classes outside the {len(names)} of className")
     convert = partial(_classes, np.concatenate([[VOID], merged - 1]).astype(np.int16))
     train, val = _split_rows(file)
-    return DenseDataset(
-        _samples(file, train, "labels", convert), _samples(file, val, "labels", convert), names
-    )
+    return DenseDataset(_samples(file, train, "labels", convert), _samples(file, val, "labels", convert), names)
 
 
 def read_nyu_depths(file: Path, max_depth: float | None) -> DenseDataset:
@@ -46,9 +44,7 @@ def read_nyu_depths(file: Path, max_depth: float | None) -> DenseDataset:
 
 def _small_file(file: Path) -> dict[str, np.ndarray]:
     if not file.is_file():
-        raise FastbinError(
-            f"NYUD-v2 needs {file.name} in {file.parent}; it is published apart from the images."
-        )
+        raise FastbinError(f"NYUD-v2 needs {file.name} in {file.parent}; it is published apart from the images.")
     try:
         return loadmat(file)
     except (MatReadError, NotImplementedError) as error:
@@ -68,23 +64,17 @@ def _split_rows(file: Path) -> tuple[list[int], list[int]]:
         frames = len(content["images"])
     with naming_file(file.with_name(SPLITS)):
         splits = _small_file(file.with_name(SPLITS))
-        train, val = (
-            [int(number) - 1 for number in splits[key].ravel()] for key in ("trainNdxs", "testNdxs")
-        )
+        train, val = ([int(number) - 1 for number in splits[key].ravel()] for key in ("trainNdxs", "testNdxs"))
         if not (train and val) or not set(train + val) <= set(range(frames)) or set(train) & set(val):
             raise ValueError(f"the splits must be two separate sets of numbers from 1 to {frames}")
     return train, val
 
 
-def _samples(
-    file: Path, rows: list[int], key: str, convert: Callable[[np.ndarray], Tensor]
-) -> list[DenseSample]:
+def _samples(file: Path, rows: list[int], key: str, convert: Callable[[np.ndarray], Tensor]) -> list[DenseSample]:
     return [partial(_read_frame, file, row, key, convert) for row in rows]
 
 
-def _read_frame(
-    file: Path, row: int, key: str, convert: Callable[[np.ndarray], Tensor]
-) -> tuple[Tensor, Tensor]:
+def _read_frame(file: Path, row: int, key: str, convert: Callable[[np.ndarray], Tensor]) -> tuple[Tensor, Tensor]:
     # Opened for each frame, because an HDF5 handle must not cross into a worker. MATLAB stores columns first.
     with naming_file(file, f"frame {row + 1}"), _open(file) as content:
         image = torch.from_numpy(content["images"][row]).transpose(1, 2).contiguous()

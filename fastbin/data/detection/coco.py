@@ -12,9 +12,7 @@ from fastbin.errors import FastbinError, unknown_choice
 
 def coco_splits(folder: Path) -> dict[str, Path]:
     """The annotation file of each split, in the official layout or with one inside each image folder."""
-    official = {
-        path.stem.removeprefix("instances_"): path for path in folder.glob("annotations/instances_*.json")
-    }
+    official = {path.stem.removeprefix("instances_"): path for path in folder.glob("annotations/instances_*.json")}
     return official or {path.parent.name: path for path in folder.glob("*/_annotations.coco.json")}
 
 

@@ -41,9 +41,7 @@ class TrainingSample:
         image = tv_tensors.Image(sample.pixels())
         size = (image.shape[1], image.shape[2])
         kept = ~sample.ignored | self.keep_ignored
-        boxes = tv_tensors.BoundingBoxes(
-            sample.boxes[kept], format="XYXY", canvas_size=size, dtype=torch.float32
-        )
+        boxes = tv_tensors.BoundingBoxes(sample.boxes[kept], format="XYXY", canvas_size=size, dtype=torch.float32)
         target = {"boxes": boxes, "labels": torch.from_numpy(sample.labels[kept])}
         if self.masks:
             target["masks"] = tv_tensors.Mask(_decode_masks(sample, kept, size))

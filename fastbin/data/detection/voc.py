@@ -56,9 +56,7 @@ def _read_split(root: Path, split: str) -> list[_Entry]:
     entries = []
     for name in dict.fromkeys(filter(None, map(str.strip, lines))):
         if name not in images:
-            raise FastbinError(
-                f"{splits[split]} lists {name!r}, but {root / 'JPEGImages'} has no such image."
-            )
+            raise FastbinError(f"{splits[split]} lists {name!r}, but {root / 'JPEGImages'} has no such image.")
         entries.append(_read_annotation(images[name], root / "Annotations" / f"{name}.xml"))
     return entries
 

@@ -51,7 +51,5 @@ class DepthScores:
     def compute(self) -> dict[str, float]:
         scores = {name: metric.compute() for name, metric in self.metrics.items()}
         if scores["delta1"].isnan():
-            raise FastbinError(
-                "No pixel of the evaluation split has a depth. Check --depth-scale and --max-depth."
-            )
+            raise FastbinError("No pixel of the evaluation split has a depth. Check --depth-scale and --max-depth.")
         return {name: score.item() for name, score in scores.items()}

@@ -65,6 +65,4 @@ def train_dense(config: DenseConfig, process: Process, kind: type[DeepLab], data
     image_size = task.model.spec.image_size
     crop_size = config.crop_size or max(32, min(DEEPLAB_CROP, image_size or min(dataset.train[0]()[1].shape)))
     batches = task.train_batches(TrainingCrop(image_size, crop_size, config.zoom, dataset.mirror), stack=True)
-    return task.train(
-        DenseObjective(task.model), batches, lambda model: evaluate_dense(model, task.val_batches)
-    )
+    return task.train(DenseObjective(task.model), batches, lambda model: evaluate_dense(model, task.val_batches))

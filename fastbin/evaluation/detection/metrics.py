@@ -88,16 +88,12 @@ def _voc_precisions(right: np.ndarray, objects: int) -> tuple[float, float]:
     return envelope[right == 1].sum() / objects, np.append(envelope, 0)[first_at_level].mean()
 
 
-def _coco_precisions(
-    images: Sequence[AnnotatedImage], found: Sequence[Detections], masks: bool
-) -> np.ndarray:
+def _coco_precisions(images: Sequence[AnnotatedImage], found: Sequence[Detections], masks: bool) -> np.ndarray:
     truth, guesses = [], []
     for index, (image, detections) in enumerate(zip(images, found, strict=True)):
         outlines = image.run_lengths() if masks else None
         truth += _coco_objects(index, image, outlines, iscrowd=image.ignored)
-        guesses += _coco_objects(
-            index, detections, detections.masks if masks else None, score=detections.scores
-        )
+        guesses += _coco_objects(index, detections, detections.masks if masks else None, score=detections.scores)
     with contextlib.redirect_stdout(io.StringIO()):
         evaluation = COCOeval(_coco(images, truth), _coco(images, guesses), "segm" if masks else "bbox")
         evaluation.params.areaRng = evaluation.params.areaRng[:1]

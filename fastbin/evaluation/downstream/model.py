@@ -29,9 +29,7 @@ class HeadSpec:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        hashable: dict[str, Any] = {
-            name: tuple(v) if isinstance(v, list) else v for name, v in values.items()
-        }
+        hashable: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
         return cls(**hashable)
 
 

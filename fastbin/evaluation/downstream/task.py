@@ -117,15 +117,11 @@ class DownstreamTask(Generic[Model]):
         }
         self.model, has_heads = open_downstream(kind, config.model, config.scheme, choices)
         if config.epochs == 0 and not has_heads:
-            raise FastbinError(
-                f"--epochs 0 only evaluates, and {config.model} has no heads trained for this data."
-            )
+            raise FastbinError(f"--epochs 0 only evaluates, and {config.model} has no heads trained for this data.")
         self.model.to(process.device)
         scheme = plan_of(self.model.backbone).scheme
         if config.sweep and not scheme.is_float:
-            raise FastbinError(
-                f"--sweep quantizes a float backbone, not a {scheme.name} one. Add --scheme float."
-            )
+            raise FastbinError(f"--sweep quantizes a float backbone, not a {scheme.name} one. Add --scheme float.")
         freeze = config.freeze_backbone
         if freeze is None:
             saved = read_model_file(config.model).plan.scheme if is_saved(config.model) else None
@@ -138,9 +134,7 @@ class DownstreamTask(Generic[Model]):
         say(f"{config.model}: {'frozen ' * freeze}{scheme.name} backbone, from {origin} weights.")
         # A backbone that is trained sets its ranges from its first batch.
         stays_as_it_is = freeze or config.epochs == 0 or config.max_steps == 0
-        if stays_as_it_is and not all(
-            running.is_calibrated for running in modules_of(self.model, RunningRange)
-        ):
+        if stays_as_it_is and not all(running.is_calibrated for running in modules_of(self.model, RunningRange)):
             self._calibrate(self.model)
         self.val_batches = self._plain_batches(dataset.val, process.rank, process.world_size)
 
@@ -164,9 +158,7 @@ class DownstreamTask(Generic[Model]):
             metrics = score(self.model)
             return metrics | facts | ({"sweep": self._sweep(metrics, score)} if self.config.sweep else {})
 
-        result = train(
-            self.config, objective, batches, lambda: score(self.model), final_evaluate=score_finally
-        )
+        result = train(self.config, objective, batches, lambda: score(self.model), final_evaluate=score_finally)
         if self.config.sweep:
             sweeps = {result.folder.name: result.metrics["sweep"]}
             on_main(lambda: save_figure(bit_widths(sweeps), result.folder / PLOT))

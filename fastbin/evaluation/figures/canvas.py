@@ -45,9 +45,7 @@ def add_legend(figure: Figure, handles: list[Any], names: list[str]) -> None:
         return
     columns = math.ceil(len(names) / (4 * figure.get_figheight()))
     labels = [literal(name) for name in names]
-    legend = figure.legend(
-        handles, labels, loc="outside right center", ncols=columns, frameon=False, fontsize=9
-    )
+    legend = figure.legend(handles, labels, loc="outside right center", ncols=columns, frameon=False, fontsize=9)
     figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
 
 

@@ -35,12 +35,8 @@ def image_task(model: str, data: str | None, images: int, image_size: int | None
     if not 4 <= images <= MOST_IMAGES:
         raise FastbinError(f"--images must be from 4 to {MOST_IMAGES:,}; got {images}.")
     if is_saved(model) and "task" in read_model_file(model).metadata:
-        raise FastbinError(
-            f"This figure is for classifiers and pretrained backbones, and {model} is neither."
-        )
-    task = ImageTask(
-        ImageConfig(model=model, data=data, val_limit=images, image_size=image_size, batch_size=64)
-    )
+        raise FastbinError(f"This figure is for classifiers and pretrained backbones, and {model} is neither.")
+    task = ImageTask(ImageConfig(model=model, data=data, val_limit=images, image_size=image_size, batch_size=64))
     if len(task.dataset.val or ()) < 4:
         raise FastbinError(f"{task.dataset.name} has fewer than 4 validation images.")
     task.model.to(task.process.device).eval()
@@ -96,9 +92,7 @@ def layer_weights(model: str, patterns: Sequence[str]) -> tuple[dict[str, Tensor
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in layers):
             raise unknown_choice("layer", pattern, layers)
-    chosen = {
-        name: layers[name] for name in layers if any(fnmatchcase(name, pattern) for pattern in patterns)
-    }
+    chosen = {name: layers[name] for name in layers if any(fnmatchcase(name, pattern) for pattern in patterns)}
     if not 0 < len(chosen) <= MOST_LAYERS:
         raise FastbinError(f"{len(chosen)} layers are chosen. Choose 1 to {MOST_LAYERS} with --layers.")
     quantized = {

@@ -47,9 +47,7 @@ def draw_segments(images: Mapping[str, Tensor], masks: Sequence[Tensor], classes
     for panel, mask in zip(axes, masks, strict=True):
         _cover(panel, colours[mask.cpu().numpy()], alpha=OPACITY)
     present = sorted({label for mask in masks for label in mask.unique().tolist()})
-    add_legend(
-        figure, [Patch(color=colours[label]) for label in present], [classes[label] for label in present]
-    )
+    add_legend(figure, [Patch(color=colours[label]) for label in present], [classes[label] for label in present])
     return figure
 
 

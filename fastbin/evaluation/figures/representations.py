@@ -12,9 +12,7 @@ from torch.nn import functional as F
 from fastbin.evaluation.figures.canvas import LEGEND_LIMIT, add_legend, class_colours, literal, panels
 
 
-def tsne_panels(
-    features: Mapping[str, Tensor], labels: Tensor, classes: Sequence[str], seed: int = 0
-) -> Figure:
+def tsne_panels(features: Mapping[str, Tensor], labels: Tensor, classes: Sequence[str], seed: int = 0) -> Figure:
     """One t-SNE of the (images, features) matrix of each setting, by cosine distance, coloured by class."""
     present, colour_of = np.unique(labels.numpy(), return_inverse=True)
     colours = class_colours(len(present))
@@ -47,9 +45,7 @@ def similarity_panels(activations: Mapping[str, Tensor], labels: Tensor, classes
     for panel, title, matrix in zip(axes, activations, cosines, strict=True):
         picture = panel.imshow(matrix, vmin=low, vmax=high)
         means = {"within classes": same & others, "between": ~same}
-        summary = ", ".join(
-            f"{name} {matrix[pairs].mean():.3f}" for name, pairs in means.items() if pairs.any()
-        )
+        summary = ", ".join(f"{name} {matrix[pairs].mean():.3f}" for name, pairs in means.items() if pairs.any())
         panel.set_title(f"{literal(title)}\n{summary}", fontsize=10)
         named = slice(None if len(present) <= LEGEND_LIMIT else 0)
         centres = (counts.cumsum(0) - counts / 2 - 0.5)[named]
@@ -70,13 +66,9 @@ def weight_histograms(weights: Mapping[str, Tensor], quantized: Mapping[str, Ten
                 values = source[name].detach().float().flatten().cpu().numpy()
                 counts, edges = np.histogram(values[np.isfinite(values)].astype(np.float64), bins=61)
                 # Each to its own peak: two binary spikes would flatten the stored weights.
-                panel.stairs(
-                    counts / max(counts.max(), 1), edges, fill=True, color=colour, alpha=0.6, label=label
-                )
+                panel.stairs(counts / max(counts.max(), 1), edges, fill=True, color=colour, alpha=0.6, label=label)
         panel.set_title(literal(name), fontsize=9)
         panel.set_yticks([])
         panel.tick_params(labelsize=8)
-    add_legend(
-        figure, *max((panel.get_legend_handles_labels() for panel in axes), key=lambda pair: len(pair[0]))
-    )
+    add_legend(figure, *max((panel.get_legend_handles_labels() for panel in axes), key=lambda pair: len(pair[0])))
     return figure

@@ -58,12 +58,8 @@ def training_curves(logs: Mapping[str, Sequence[dict[str, Any]]], metrics: Seque
     figure, axes = panels(len(chosen), 3, (4.2, 3.4))
     for panel, (split, name) in zip(axes, chosen, strict=True):
         for colour, rows in zip(class_colours(len(logs)), logs.values(), strict=True):
-            points = {
-                row["epoch"]: row[name] for row in rows if row["split"] == split and name in numbers_in(row)
-            }
-            panel.plot(
-                list(points), list(points.values()), marker="." if len(points) < 50 else "", color=colour
-            )
+            points = {row["epoch"]: row[name] for row in rows if row["split"] == split and name in numbers_in(row)}
+            panel.plot(list(points), list(points.values()), marker="." if len(points) < 50 else "", color=colour)
         panel.set(title=literal(f"{split} {name}"), xlabel="epoch")
         panel.grid(alpha=0.3)
     add_legend(figure, list(axes[0].lines), list(logs))
@@ -74,9 +70,7 @@ def read_log(run: Path) -> list[dict[str, Any]]:
     with naming_file(run / METRICS):
         # A running job may be halfway through its last line.
         *complete, _ = (run / METRICS).read_bytes().split(b"\n")
-        return [
-            row | {"split": row["split"], "epoch": float(row["epoch"])} for row in map(json.loads, complete)
-        ]
+        return [row | {"split": row["split"], "epoch": float(row["epoch"])} for row in map(json.loads, complete)]
 
 
 def read_sweeps(runs: Mapping[str, Path]) -> dict[str, Sweep]:
