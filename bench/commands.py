@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,14 @@ from bench.turns import take_turn
 
 TESTS_SHARE = 0.3
 # What a timing rests on: the kernels against their references, graph replay, and the peers against fastbin.
-TESTS = ("ops", "critic", "layers", "training/test_graph_replay.py", "bench/test_bench_peers.py")
+TESTS = (
+    "ops",
+    "critic",
+    "layers",
+    "training/test_graph_replay.py",
+    "deploy/test_engine.py",
+    "bench/test_bench_peers.py",
+)
 SCRIPTS = ("deploy", "loader")
 
 
@@ -57,7 +65,8 @@ def run_tests(paths: list[Path], settings: Settings) -> Row:
         "no:cacheprovider",
         *map(str, paths),
     ]
-    if cores() > 4 and subprocess.run([sys.executable, "-c", "import xdist"]).returncode == 0:
+    command += ["--ignore-glob=*_compiles.py"]  # compiling for other cards says nothing about this one
+    if cores() > 4 and find_spec("xdist"):
         command += ["-n", str(min(cores() // 2, 8))]
     with log.open("w") as file, suppress(subprocess.TimeoutExpired):
         limit = 60 * settings.minutes * TESTS_SHARE

@@ -11,20 +11,30 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 
-from bench.rows import ROOT, Row, append_row
+from bench.rows import ROOT, Row, append_row, cores
 from bench.tasks import Job, Settings, Task
 
 Plan = Callable[[Settings], list[Job]]
 LOG = "workers.log"
 
 
+def _inductor_settings(job: Job, parallel: int) -> dict[str, str]:
+    """A stopped worker may hold a lock in Inductor's cache, so each job has its own, which a later run finds again."""
+    usual = os.getenv("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": os.path.join(usual, f"bench-{zlib.crc32(job[-1].name.encode()):08x}"),
+        "TORCHINDUCTOR_COMPILE_THREADS": str(min(cores(), max(2 * cores() // parallel, 1))),
+    }
+
+
 class Worker:
-    def __init__(self, plan: Plan, settings: Settings, rank: int, job: Job, cache: str) -> None:
+    def __init__(self, plan: Plan, settings: Settings, rank: int, job: Job, parallel: int) -> None:
         self.rank, self.tasks = rank, deque(job)
         self.wanted_seconds: float | None = None
         self.connection, theirs = Pipe()
@@ -32,8 +42,7 @@ class Worker:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "bench.worker", str(theirs.fileno())],
                 cwd=ROOT,
-                # A stopped worker may hold a lock in Inductor's cache, so each has its own.
-                env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": os.path.join(cache, str(rank))},
+                env=os.environ | _inductor_settings(job, parallel),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -73,23 +82,22 @@ class Runner:
         """Returns the tasks that were not reached by the deadline, which is in `time.monotonic`."""
         self._waiting = list(enumerate(jobs))
         self._settings.output.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            try:
-                while (self._waiting or self._workers) and time.monotonic() < deadline:
-                    if self._measuring is None:
-                        self._start_workers(cache)
-                        self._grant_turn()
-                    self._listen(deadline)
-            finally:
-                for worker in self._workers:
-                    worker.close()
+        try:
+            while (self._waiting or self._workers) and time.monotonic() < deadline:
+                if self._measuring is None:
+                    self._start_workers()
+                    self._grant_turn()
+                self._listen(deadline)
+        finally:
+            for worker in self._workers:
+                worker.close()
         left = [(worker.rank, list(worker.tasks)) for worker in self._workers] + self._waiting
         return [task for _, job in sorted(left, key=lambda pair: pair[0]) for task in job]
 
-    def _start_workers(self, cache: str) -> None:
+    def _start_workers(self) -> None:
         self._waiting.sort(key=lambda pair: pair[0])
         while self._waiting and len(self._workers) < self._parallel:
-            self._workers.append(Worker(self._plan, self._settings, *self._waiting.pop(0), cache))
+            self._workers.append(Worker(self._plan, self._settings, *self._waiting.pop(0), self._parallel))
 
     def _grant_turn(self) -> None:
         ready = [worker for worker in self._workers if worker.wanted_seconds is not None]
@@ -128,6 +136,7 @@ class Runner:
         task, settings = worker.tasks.popleft(), self._settings
         names = {"section": task.section, "case": task.case, "contender": task.contender}
         method = {"run": self._run, "size": settings.size, "precision": settings.precision}
+        method |= {"tiles": os.path.basename(tiles)} if (tiles := os.getenv("FASTBIN_TILES")) else {}
         self.rows.append(append_row(settings.output / "timings.jsonl", names | fields | method))
         outcome = fields.get("error") or (f"{fields['median_ms']:g} ms" if "median_ms" in fields else "done")
         print(f"{task.name}: {outcome}", flush=True)

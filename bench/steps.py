@@ -1,6 +1,8 @@
 """Whole training steps: forward, backward and optimizer, on prepared batches already on the device."""
 
+from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import cycle
 
@@ -75,12 +77,18 @@ def measure_step(workload: Workload, contender: str, settings: Settings) -> Row:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     step, numbers = settle(), cycle(range(BATCHES))
-    timing = time_call(lambda: step(next(numbers)), device, settings.seconds)
-    if not step(0).isfinite():
+    last_loss: deque[Tensor] = deque(maxlen=1)
+    timing = time_call(lambda: last_loss.append(step(next(numbers))), device, settings.seconds)
+    if not last_loss[0].isfinite():
         raise FloatingPointError("The loss is no longer finite.")
     row = {"batch": workload.batch, "side": workload.side, "goals": workload.goals, **timing_fields(timing)}
     peak = (torch.cuda.max_memory_allocated(device) - data_bytes) / 2**20 if on_gpu else None
     return row | {"first_loss": rounded(first_loss), "peak_mib": peak and round(peak)}
+
+
+def _untuned() -> AbstractContextManager[None]:
+    """cuDNN's trials may take all free memory, which a worker that is stopped among them would keep."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=False)
 
 
 def _fastbin_step(
@@ -91,7 +99,8 @@ def _fastbin_step(
     if contender == OURS:
         recipe_step = workloads.train_step(workload, settings.device, settings.precision)
         objective = recipe_step.objective
-        recipe_step.loss(primer)[0].backward()
+        with _untuned():
+            recipe_step.loss(primer)[0].backward()
 
         def trainer(batch: Batch) -> Tensor:
             return recipe_step(batch)["loss"]
@@ -99,7 +108,8 @@ def _fastbin_step(
         objective = workloads.objective(workload)
         trainer = plain = PlainStep(objective, workload.optimizer, LR, settings.device, settings.dtype)
         plain.function = lambda batch: objective(batch)[0]
-        plain.loss(primer).backward()
+        with _untuned():
+            plain.loss(primer).backward()
     objective.zero_grad()
 
     def step(number: int) -> Tensor:
@@ -124,7 +134,7 @@ def _peer_step(
     rounding = LIBRARIES.get(kind, Rounding)
     module = workloads.peer_loss(workload, rounding) if quantized else workloads.float_loss(workload)
     plain = PlainStep(module, workload.optimizer, LR, settings.device, settings.dtype)
-    with torch.no_grad():
+    with torch.no_grad(), _untuned():
         plain.loss(*peer_inputs(workload, primer, 0, quantized))
     inputs = [peer_inputs(workload, batch, number, quantized) for number, batch in enumerate(batches)]
 

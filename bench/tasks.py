@@ -52,7 +52,7 @@ class Settings:
     @property
     def seconds(self) -> float:
         """For the samples of one step. A kernel gets a fifth of it."""
-        return self.sized(1.0, 1.0, 0.0)
+        return self.sized(1.0, 0.75, 0.0)
 
     def sized(self, full: Choice, small: Choice, toy: Choice) -> Choice:
         return {"full": full, "small": small, "toy": toy}[self.size]

@@ -66,7 +66,7 @@ class Workload:
         cifar = self.model.endswith("_cifar")
         if size == "small":
             views = 2 if self.method == "SSQL" else 1
-            return replace(self, side=32 if cifar else 96, batch=(32 if cifar else 16) // views, bank=16384)
+            return replace(self, side=32 if cifar else 96, batch=(32 if cifar else 8) // views, bank=16384)
         if size == "toy":
             return replace(self, side=8 if cifar else 32, batch=8, negatives=32, bank=32, head_width=16)
         return self

@@ -23,12 +23,12 @@ def critic_inputs(settings: Settings, batch: int, count: int, features: int, gat
         F.normalize(torch.randn(rows, features, device=device), dim=1) for rows in (batch, batch, count)
     )
     ids, key_ids = (torch.randint(CLASSES, (rows,), device=device) for rows in (batch, count))
-    inputs = anchors.requires_grad_(), positives, keys, ids, key_ids
+    inputs = anchors.requires_grad_(), positives, keys.to(settings.dtype), ids, key_ids
     if not gathers:
         return inputs
     # Each anchor reads the same negatives in an order of its own, so the losses are the same.
     rows = torch.rand(batch, count, device=device).argsort(1)
-    return *inputs, key_ids[rows] != ids[:, None], rows
+    return *inputs, inputs[2].float(), key_ids[rows] != ids[:, None], rows
 
 
 def critic_case(settings: Settings, form: Any, batch: int, count: int, features: int) -> Case:
@@ -39,7 +39,7 @@ def critic_case(settings: Settings, form: Any, batch: int, count: int, features:
         return dense_critic(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], TAU, form)
 
     def gathered(*inputs: Tensor) -> Tensor:
-        return gathered_critic(inputs[0], inputs[1], inputs[2], inputs[5], inputs[6], TAU, form)
+        return gathered_critic(inputs[0], inputs[1], inputs[5], inputs[6], inputs[7], TAU, form)
 
     gathers = form == "nce" and 4 * batch * count * features <= MOST_GATHERED_BYTES
     contenders: dict[str, Any] = {OURS: lambda: ours, "eager": lambda: dense}
@@ -48,7 +48,7 @@ def critic_case(settings: Settings, form: Any, batch: int, count: int, features:
         f"{form}, {batch}x{count}x{features}",
         partial(critic_inputs, settings, batch, count, features, gathers),
         with_compiled(settings, contenders, gathers) | ({"gather": lambda: gathered} if gathers else {}),
-        Work(4 * features * (count + 3 * batch), 4 * batch * count * features),
+        Work(features * (settings.dtype.itemsize * count + 12 * batch), 4 * batch * count * features),
         backward=True,
     )
 

@@ -1,7 +1,7 @@
 """The tables of docs/results.md."""
 
-import re
 import statistics
+from collections.abc import Iterator
 
 from bench.report.markdown import code_block, grouped, number, paragraphs, table, text
 from bench.report.published import SSQL_GAINS, TOP1, place_of, published_top1
@@ -43,7 +43,7 @@ def _table(title: str, rows: list[Row]) -> str:
     settings = grouped(rows, lambda row: (row["budget"], row["hardware"]))
     shared = len(settings) == 1
     lines: list[Line] = []
-    commands: list[str] = []
+    commands: dict[str, list[str]] = {}
     for (budget, hardware), own in settings.items():
         by_label = grouped(own, lambda row: row["label"])
         setting = {} if shared else {"Budget": budget, "Hardware": hardware}
@@ -58,13 +58,21 @@ def _table(title: str, rows: list[Row]) -> str:
                 | {"Seconds": number(statistics.mean(seconds)) if seconds else None}
                 | setting
             )
-            commands += [f"# {label}", *re.sub(r" && ", " &&\n", runs[0]["command"]).split("\n")]
+            commands.setdefault(runs[0]["command"], []).append(label)
         if {"SSQL", "SimSiam"} <= by_label.keys():
             lines += _gains(_metrics(by_label["SSQL"]), _metrics(by_label["SimSiam"]), place, setting)
     method = f"Budget: {text(rows[0]['budget'])}. Hardware: {text(rows[0]['hardware'])}." if shared else ""
     notes = [text(note) for note in dict.fromkeys(row.get("note") for row in rows) if note]
-    details = f"<details><summary>Commands</summary>\n\n{code_block(commands)}\n\n</details>"
+    details = f"<details><summary>Commands</summary>\n\n{code_block(_script(commands))}\n\n</details>"
     return paragraphs(f"### {text(title)}", table(lines), " ".join(filter(None, [method, *notes])), details)
+
+
+def _script(commands: dict[str, list[str]]) -> Iterator[str]:
+    """Each command once, under the labels of its rows."""
+    for command, labels in commands.items():
+        if len(commands) > 1:
+            yield f"# {'; '.join(dict.fromkeys(labels))}"
+        yield from command.split(" && ")
 
 
 def _gains(

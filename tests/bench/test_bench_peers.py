@@ -27,11 +27,10 @@ def test_no_peer_imports_fastbin():
 
 
 def assert_same_steps(workload, rounding=Rounding, steps=2):
-    """Gates, shifts and gains are moved off their neutral first values, and the second step has running ranges."""
+    """Gates, shifts and gains are moved off their neutral values. A second step has running ranges."""
     ours, peer = workloads.objective(workload).double(), workloads.peer_loss(workload, rounding).double()
     pairs = [
-        (weight, peer.get_parameter(workloads.peer_name(workload, name)))
-        for name, weight in ours.named_parameters()
+        (weight, peer.get_parameter(workloads.peer_name(workload, name))) for name, weight in ours.named_parameters()
     ]
     with torch.no_grad():
         for own, theirs in pairs:
