@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from fastbin.data import eval_batches
 from fastbin.errors import FastbinError
-from fastbin.models import calibrate
+from fastbin.evaluation.sweep import calibrate_on_training_set
 from fastbin.models.files import is_saved, read_model_file
 from fastbin.models.precision import modules_of
 from fastbin.quantizers import RunningRange
@@ -57,16 +56,6 @@ def chosen_scheme(config: QatConfig) -> Scheme:
     return replace(scheme, weight=None) if config.real_weights else scheme
 
 
-def calibrate_task(task: Classification, images: int) -> None:
-    """Every rank reads the same images, so the ranges do not depend on the number of processes."""
-    config, device = task.config, task.process.device
-    split = task.dataset.train.limit(images)
-    size = max(config.batch_size // (config.accumulate * task.process.world_size), 1)
-    batches = eval_batches(split, task.preprocessing, batch_size=size, device=device, workers=config.workers)
-    calibrate(task.model.to(device), map(batches.prepare, batches.epoch(0)))
-    say(f"Calibrated on {len(split):,} training images.")
-
-
 def main(config: QatConfig) -> Result:
     task = Classification(replace(config, epochs=0) if config.ptq else config, chosen_scheme(config))
     if task.config.epochs == 0 and not task.knows_classes:
@@ -77,7 +66,8 @@ def main(config: QatConfig) -> Result:
     ranges = modules_of(task.model, RunningRange)
     is_unset = has_weights(config.model) and not all(running.is_calibrated for running in ranges)
     if ranges and (config.ptq or is_unset):
-        calibrate_task(task, config.calibration_images)
+        calibrate_on_training_set(task.model.to(task.process.device), task, config.calibration_images)
+        say(f"Calibrated on {min(config.calibration_images, len(task.dataset.train)):,} training images.")
     return task.train()
 
 

@@ -27,9 +27,9 @@ class Teacher(nn.Module):
         self.model = model.requires_grad_(False).eval()
         self.size, self.interpolation = own.size, own.interpolation
         self.renormalises = (own.mean, own.std) != (students.mean, students.std)
-        mean, std, student_mean, student_std = torch.tensor(
-            [own.mean, own.std, students.mean, students.std]
-        ).view(4, 3, 1, 1)
+        mean, std, student_mean, student_std = torch.tensor([own.mean, own.std, students.mean, students.std]).view(
+            4, 3, 1, 1
+        )
         self.register_buffer("gain", student_std / std, persistent=False)
         self.register_buffer("shift", (student_mean - mean) / std, persistent=False)
 

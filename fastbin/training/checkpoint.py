@@ -37,9 +37,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or _FORMAT_KEY not in content:
         raise FastbinError(f"{path} is not a fastbin checkpoint.")
     if content[_FORMAT_KEY] != _FORMAT:
-        raise FastbinError(
-            f"{path} has checkpoint format {content[_FORMAT_KEY]}; this fastbin reads format {_FORMAT}."
-        )
+        raise FastbinError(f"{path} has checkpoint format {content[_FORMAT_KEY]}; this fastbin reads format {_FORMAT}.")
     return content
 
 

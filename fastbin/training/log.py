@@ -37,9 +37,7 @@ def described(metrics: dict[str, Any]) -> str:
 class Log:
     """Kept by the first rank. It starts from the `size` in bytes that the checkpoint at `step` recorded."""
 
-    def __init__(
-        self, config: TrainConfig, folder: Path, run_id: str, step: int, steps: int, size: int
-    ) -> None:
+    def __init__(self, config: TrainConfig, folder: Path, run_id: str, step: int, steps: int, size: int) -> None:
         self._path = folder / METRICS
         self._epochs = config.epochs
         with reporting_write_errors(self._path):
@@ -62,7 +60,13 @@ class Log:
         # Launchers pipe stderr, so stdout tells whether somebody is watching.
         pause = 0.2 if sys.stdout.isatty() else 10
         self._bar = tqdm(
-            total=steps, initial=step, bar_format=_BAR, mininterval=pause, smoothing=0, leave=False
+            total=steps,
+            initial=step,
+            disable=step == steps,
+            bar_format=_BAR,
+            mininterval=pause,
+            smoothing=0,
+            leave=False,
         )
 
     def size_to_keep(self) -> int:
@@ -85,8 +89,7 @@ class Log:
             self._size_to_keep = self._path.stat().st_size
             wait = metrics["data_wait_seconds"] / (metrics["data_wait_seconds"] + metrics["step_seconds"])
             self._bar.set_postfix_str(
-                f"{metrics['images_per_second']:,.0f} images/s, data wait {wait:.0%}, "
-                f"loss {metrics['loss']:.4g}",
+                f"{metrics['images_per_second']:,.0f} images/s, data wait {wait:.0%}, loss {metrics['loss']:.4g}",
                 refresh=False,
             )
         else:

@@ -28,9 +28,7 @@ Result = TypeVar("Result")
 def create_accelerator(find_unused_parameters: bool = False, **options: Any) -> Accelerator:
     # Broadcasting buffers would overwrite the other ranks' updates, and break a second forward through
     # BatchNorm before the backward pass.
-    ddp = DistributedDataParallelKwargs(
-        broadcast_buffers=False, find_unused_parameters=find_unused_parameters
-    )
+    ddp = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=find_unused_parameters)
     # Without cpu=True, the processes that torchrun starts on a CPU would each train alone. Autocast
     # belongs to TrainStep, which also works with no Accelerator.
     cpu = not torch.accelerator.is_available()

@@ -9,9 +9,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["fastbin.training", "matplotlib.figure", "sklearn.datasets", "torch._dynamo"]
-)
+_CONTEXT.set_forkserver_preload(["fastbin.training", "matplotlib.figure", "sklearn.datasets", "torch._dynamo"])
 PATIENCE = 240
 
 
@@ -40,8 +38,7 @@ def on_ranks(world_size, function, *args):
         "LOCAL_WORLD_SIZE": world_size,
     }
     children = [
-        spawn(function, *args, environment=shared | {"RANK": rank, "LOCAL_RANK": rank})
-        for rank in range(world_size)
+        spawn(function, *args, environment=shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(world_size)
     ]
     try:
         return [exit_code(child) for child in children]

@@ -46,9 +46,7 @@ def test_the_step_and_the_first_bad_layer_are_named(scheme, where, message, tmp_
 
     # The loop only looks at the end of the epoch, three steps later.
     config = ToyConfig(output=tmp_path, scheme=scheme, log_every=50)
-    with pytest.raises(
-        FastbinError, match=f"at step 7, first in {message}. The checkpoint of step 5 is kept"
-    ):
+    with pytest.raises(FastbinError, match=f"at step 7, first in {message}. The checkpoint of step 5 is kept"):
         train_toy(config, before=arm, change=insert)
     assert_good_checkpoint(tmp_path, 5)
 

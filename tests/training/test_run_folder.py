@@ -173,7 +173,5 @@ def test_defaults_may_follow_other_flags():
         return ToyConfig(lr=1e-3, epochs=7) if chosen.optimizer == "adam" else ToyConfig()
 
     seen = []
-    run_recipe(
-        seen.append, ToyConfig(), args=["--optimizer", "adam", "--epochs", "2"], defaults_for=defaults_for
-    )
+    run_recipe(seen.append, ToyConfig(), args=["--optimizer", "adam", "--epochs", "2"], defaults_for=defaults_for)
     assert [(config.optimizer, config.lr, config.epochs) for config in seen] == [("adam", 1e-3, 2)]

@@ -48,9 +48,7 @@ def test_accumulation_equals_the_whole_batch(size, parts, sizes):
     model = toy_model(norm=nn.Identity)
     twin, seen = deepcopy(model), []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    torch.testing.assert_close(
-        step_for(model, accumulate=parts)(one_batch(size)), step_for(twin)(one_batch(size))
-    )
+    torch.testing.assert_close(step_for(model, accumulate=parts)(one_batch(size)), step_for(twin)(one_batch(size)))
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert seen == sizes
 

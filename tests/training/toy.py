@@ -98,9 +98,7 @@ def train_toy(config, before=None, samples=SAMPLES, change=lambda objective: Non
     change(objective)
     validation = ToyBatches(VALIDATION, 8, device, shuffled=False)
     batches = ToyBatches(samples, config.batch_size, device, before=before)
-    result = train(
-        config, objective, batches, lambda: evaluate_classifier(objective.trained_model(), validation)
-    )
+    result = train(config, objective, batches, lambda: evaluate_classifier(objective.trained_model(), validation))
     return result, objective
 
 
