@@ -25,9 +25,7 @@ class Classifier:
         model: nn.Module = open_trained(source)
         metadata: dict[str, Any] = getattr(model, "metadata", {})
         if getattr(model, "fastbin_kind", None) == "onnx" and "preprocessing" not in metadata:
-            raise FastbinError(
-                f"{source} does not say how its images are prepared, so its answers could be wrong."
-            )
+            raise FastbinError(f"{source} does not say how its images are prepared, so its answers could be wrong.")
         self.source, self.device = source, choose_device(device, model)
         self.classes: list[str] = metadata.get("classes") or []
         self.preprocessing = Preprocessing.for_model(model)
@@ -38,9 +36,7 @@ class Classifier:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         logits = self.model(images.to(self.device, memory_format=torch.channels_last))
-        is_backbone = (
-            not isinstance(logits, Tensor) or logits.dim() != 2 or getattr(self.model, "num_classes", 1) == 0
-        )
+        is_backbone = not isinstance(logits, Tensor) or logits.dim() != 2 or getattr(self.model, "num_classes", 1) == 0
         if is_backbone or (self.classes and logits.shape[1] != len(self.classes)):
             raise FastbinError(f"{self.source} is a backbone without a classifier. Train one on it first.")
         return logits
@@ -50,9 +46,7 @@ class Classifier:
         logits = self(images)
         if not self.classes:
             if logits.shape[1] != len(classes):
-                raise FastbinError(
-                    f"{self.source} has {logits.shape[1]} outputs, and the data {len(classes)} classes."
-                )
+                raise FastbinError(f"{self.source} has {logits.shape[1]} outputs, and the data {len(classes)} classes.")
             return logits
         columns = {name: column for column, name in enumerate(self.classes)}
         if unknown := [name for name in classes if name not in columns]:
@@ -137,9 +131,7 @@ def _printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def _probabilities(
-    classifier: Classifier, files: list[Path], batch_size: int
-) -> Iterator[tuple[Path, Tensor]]:
+def _probabilities(classifier: Classifier, files: list[Path], batch_size: int) -> Iterator[tuple[Path, Tensor]]:
     for start in range(0, len(files), batch_size):
         names, images = [], []
         for file in files[start : start + batch_size]:

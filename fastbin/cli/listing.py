@@ -36,14 +36,11 @@ def _recipes() -> dict[str, str]:
         for module in pkgutil.iter_modules(recipes.__path__)
     }
     return {
-        name: (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0]
-        for name, file in files.items()
+        name: (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0] for name, file in files.items()
     }
 
 
-def list_names(
-    kind: Positional[Literal["models", "schemes", "recipes"]], pattern: Positional[str] = "*"
-) -> None:
+def list_names(kind: Positional[Literal["models", "schemes", "recipes"]], pattern: Positional[str] = "*") -> None:
     """List models, schemes or recipes.
 
     A recipe runs as: accelerate launch -m fastbin.recipes.NAME

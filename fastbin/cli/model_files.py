@@ -39,9 +39,7 @@ def summary(
         num_classes: For a timm name: the size of its classifier.
     """
     if is_timm_name(model):
-        network = fastbin.create_model(
-            split_model_name_tag(model)[0], scheme or "float", num_classes=num_classes
-        )
+        network = fastbin.create_model(split_model_name_tag(model)[0], scheme or "float", num_classes=num_classes)
     elif scheme is not None or num_classes is not None:
         raise FastbinError(
             f"{model} has a scheme and classes of its own. --scheme and --num-classes go with a timm name."
@@ -56,9 +54,7 @@ def summary(
     print(fastbin.summary(network, _input_shape(network, image_size)))
 
 
-def export(
-    model: Positional[str], output: Positional[Path], image_size: int | None = None, qdq: bool = False
-) -> None:
+def export(model: Positional[str], output: Positional[Path], image_size: int | None = None, qdq: bool = False) -> None:
     """Write a model for inference, bit-packed or as ONNX.
 
     Example: fastbin export runs/photos photos.onnx

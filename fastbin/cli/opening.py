@@ -7,9 +7,9 @@ from timm.data import ImageNetInfo
 from torch import nn
 
 from fastbin.data import Preprocessing
-from fastbin.deploy import load
 from fastbin.deploy.files import ONNX_SUFFIX, PACKED_SUFFIX
 from fastbin.errors import FastbinError
+from fastbin.loading import load
 from fastbin.models.factory import check_model_name
 from fastbin.training.sources import has_weights, open_source
 
@@ -36,9 +36,7 @@ def _pretrained(name: str) -> nn.Module:
     except FastbinError as error:
         raise FastbinError(f"There is no file or folder {name!r}. {error}") from None
     if not has_weights(name):
-        raise FastbinError(
-            f"{name} is untrained. Give a run, a model file, or a name with a tag: resnet18.a1_in1k."
-        )
+        raise FastbinError(f"{name} is untrained. Give a run, a model file, or a name with a tag: resnet18.a1_in1k.")
     model, imagenet = open_source(name), list(ImageNetInfo().label_names())
     classes = {"classes": imagenet} if model.num_classes == len(imagenet) else {}
     model.metadata = classes | {"preprocessing": Preprocessing.for_model(model).to_json()}  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """Packed files, the integer inference engine and ONNX."""
 
-from fastbin.deploy.files import export, load
+from fastbin.deploy.files import export
 from fastbin.deploy.packed import freeze
 from fastbin.deploy.replay import Replay
 
-__all__ = ["Replay", "export", "freeze", "load"]
+__all__ = ["Replay", "export", "freeze"]

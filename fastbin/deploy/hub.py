@@ -38,6 +38,4 @@ def download(name: str) -> Path:
         return Path(hf_hub_download(match["repo"], file, revision=match["revision"]))
     except (OSError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         here = "" if name.startswith(PREFIX) else f"There is no folder {name} here. "
-        raise FastbinError(
-            f"{here}Cannot get {file} of {match['repo']} from the Hugging Face Hub: {error}"
-        ) from error
+        raise FastbinError(f"{here}Cannot get {file} of {match['repo']} from the Hugging Face Hub: {error}") from error

@@ -46,11 +46,12 @@ class Product(NamedTuple):
         with_values = epilogue.with_values or not channels_last
         grid, rule, _ = epilogue.encoding or (None, "", False)
         low, high, slope, offset = epilogue.activation
+        own_grid = None if layer.corrections is None else self.encoded.encoding.grid
+        size = geometry.output_size(self.x.shape, layer.weight_codes.shape)
         values, codes, scale = run_unit(
-            uses_kernels(layer.like), self.encoded.codes, self.encoded.scale,
-            None if layer.corrections is None else self.encoded.encoding.grid, layer.padding_codes, layer.corrections,
-            layer.weight_codes, weights.scale, weights.zero, layer.bias, list(geometry),
-            geometry.output_size(self.x.shape, layer.weight_codes.shape), compute_dtype(layer.like), channels_last,
+            uses_kernels(layer.like), self.encoded.codes, self.encoded.scale, own_grid,
+            layer.padding_codes, layer.corrections, layer.weight_codes, weights.scale, weights.zero,
+            layer.bias, list(geometry), size, compute_dtype(layer.like), channels_last,
             epilogue.statistics, epilogue.weight, epilogue.bias, epilogue.shortcut, epilogue.gate,
             slope, offset, low, high, grid, rule, with_values,
         )  # fmt: skip

@@ -28,30 +28,30 @@ def _is_sign(quantizer: InputQuantizer) -> bool:
 
 
 def _signs(
-    write: GraphWriter, quantizer: InputQuantizer, x: str, rank: int, plus: Value, minus: Value
+    write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool, plus: Value, minus: Value
 ) -> str:
     # ONNX's Sign gives 0 for 0, and QuantizeLinear has no grid without it.
     threshold = 0 - quantizer.grid()[:, rules.SHIFT].numpy()
-    shape = () if len(threshold) == 1 else (-1, 1, 1) if rank == 4 else (-1,)
+    shape = () if len(threshold) == 1 else (-1, 1, 1) if channels_first else (-1,)
     return write("Where", write("GreaterOrEqual", x, threshold.reshape(shape)), plus, minus)
 
 
-def input_codes(write: GraphWriter, quantizer: InputQuantizer, x: str, rank: int) -> Codes:
+def input_codes(write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool) -> Codes:
     scale, zero, low, high = quantizer.grid()[0, : rules.HIGH + 1].numpy()
     if _is_sign(quantizer):
-        return Codes(_signs(write, quantizer, x, rank, np.uint8(2), np.uint8(0)), scale, np.uint8(1), 2)
+        return Codes(_signs(write, quantizer, x, channels_first, np.uint8(2), np.uint8(0)), scale, np.uint8(1), 2)
     name, largest = write("QuantizeLinear", x, scale, np.uint8(zero - low)), int(high - low)
     if largest < 255:
         name = write("Clip", name, np.uint8(0), np.uint8(largest))
     return Codes(name, scale, np.uint8(zero - low), largest)
 
 
-def input_values(write: GraphWriter, quantizer: InputQuantizer, x: str, rank: int, qdq: bool) -> str:
+def input_values(write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool, qdq: bool) -> str:
     """The quantized input, as floats."""
     if _is_sign(quantizer):
         scale = quantizer.grid()[0, rules.SCALE].numpy()
-        return _signs(write, quantizer, x, rank, scale, -scale)
-    codes = input_codes(write, quantizer, x, rank)
+        return _signs(write, quantizer, x, channels_first, scale, -scale)
+    codes = input_codes(write, quantizer, x, channels_first)
     if qdq:
         return write("DequantizeLinear", codes.name, codes.scale, codes.zero)
     # After a DequantizeLinear, ONNX Runtime would round the next layer's float weights to 8 bits.
@@ -60,7 +60,7 @@ def input_values(write: GraphWriter, quantizer: InputQuantizer, x: str, rank: in
 
 
 class Weights(NamedTuple):
-    """Whole numbers that a scale per filter turns into the weights. A half-integer zero point doubles them."""
+    """Whole numbers, and a scale per filter. Under a half-integer zero point they count half steps."""
 
     steps: np.ndarray
     """int16, as [outputs, inputs, height, width]."""
@@ -92,8 +92,6 @@ class Weights(NamedTuple):
         indices = (steps - self.levels[0]) // (self.levels[1] - self.levels[0])
         packed = pack_bits(torch.from_numpy(indices.astype(np.uint8)), width).numpy()
         # Row b of the table is what byte b holds. A runtime folds the look-up when it loads the file.
-        table = self.levels.take(
-            np.arange(256)[:, None] >> np.arange(0, 8, width) & 2**width - 1, mode="clip"
-        )
+        table = self.levels.take(np.arange(256)[:, None] >> np.arange(0, 8, width) & 2**width - 1, mode="clip")
         unpacked = write("Gather", table.astype(dtype), write("Cast", packed, to=TensorProto.INT32))
         return write("Reshape", unpacked, integers(*steps.shape))

@@ -11,6 +11,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
+from fastbin.deploy.files import ONNX_METADATA_KEY
 from fastbin.deploy.onnx_codes import input_values
 from fastbin.deploy.onnx_graph import GraphWriter
 from fastbin.deploy.onnx_products import ProductWriter, Site
@@ -20,15 +21,11 @@ from fastbin.models.conversion import plan_of
 from fastbin.models.probe import usual_input_shape
 from fastbin.ops.geometry import Geometry
 
-METADATA_KEY = "fastbin"
-
 
 def _example(engine: nn.Module, metadata: dict[str, Any]) -> Tensor:
     shape = plan_of(engine).input_shape or usual_input_shape(engine)
     if shape is None:
-        raise FastbinError(
-            "The model does not tell the shape of its input. Pass one: export(..., example=x)."
-        )
+        raise FastbinError("The model does not tell the shape of its input. Pass one: export(..., example=x).")
     size = (metadata.get("preprocessing") or {}).get("size")
     return torch.zeros([*shape[:2], size, size] if size and len(shape) == 4 else shape)
 
@@ -45,9 +42,7 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _readers(graph: onnx.GraphProto) -> Counter[str]:
-    return Counter(
-        [*(name for node in _all_nodes(graph) for name in node.input), *(o.name for o in graph.output)]
-    )
+    return Counter([*(name for node in _all_nodes(graph) for name in node.input), *(o.name for o in graph.output)])
 
 
 def _foldable_norms(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
@@ -56,9 +51,7 @@ def _foldable_norms(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
     return {
         node.input[0]: node
         for node in graph.node
-        if node.op_type == "BatchNormalization"
-        and readers[node.input[0]] == 1
-        and constants >= set(node.input[1:])
+        if node.op_type == "BatchNormalization" and readers[node.input[0]] == 1 and constants >= set(node.input[1:])
     }
 
 
@@ -74,13 +67,15 @@ def _site(layer: Any, marker: onnx.NodeProto, norm: onnx.NodeProto | None, const
         bias = ((0 if bias is None else bias) - mean) * gain + shift
     geometry = Geometry(*found["geometry"]) if "geometry" in found else None
     sizes = found.get("size", []), found.get("output_size", [])
-    return Site(layer, marker.input[0], found["rank"], geometry, *sizes, gain, bias)
+    return Site(layer, marker.input[0], geometry, *sizes, gain, bias)
 
 
 def _write_out_markers(graph: onnx.GraphProto, engine: nn.Module, qdq: bool) -> None:
     write = GraphWriter()
     write_product = ProductWriter(write, qdq)
-    norms, constants = _foldable_norms(graph), {tensor.name: tensor for tensor in graph.initializer}
+    # Folded scales may be negative or 0, which the readers of QDQ graphs do not expect.
+    norms = {} if qdq else _foldable_norms(graph)
+    constants = {tensor.name: tensor for tensor in graph.initializer}
     folded = set()
     for node in graph.node:
         if node.domain != MARKER_DOMAIN:
@@ -91,7 +86,7 @@ def _write_out_markers(graph: onnx.GraphProto, engine: nn.Module, qdq: bool) -> 
         module: Any = engine.get_submodule(write.scope)
         norm = None
         if node.op_type == VALUES:
-            input_values(write, module, node.input[0], found["rank"], qdq)
+            input_values(write, module, node.input[0], found["rank"] == 4, qdq)
         else:
             # BatchNorm scales dimension 1, which holds a linear layer's outputs only in a matrix.
             norm = norms.get(node.output[0]) if "geometry" in found or found["rank"] == 2 else None
@@ -102,9 +97,7 @@ def _write_out_markers(graph: onnx.GraphProto, engine: nn.Module, qdq: bool) -> 
     graph.node.extend(write.nodes)
     readers = _readers(graph)
     del graph.initializer[:]
-    graph.initializer.extend(
-        tensor for name, tensor in (constants | write.constants).items() if readers[name]
-    )
+    graph.initializer.extend(tensor for name, tensor in (constants | write.constants).items() if readers[name])
 
 
 def _strip(model: onnx.ModelProto) -> None:
@@ -121,21 +114,14 @@ def _strip(model: onnx.ModelProto) -> None:
     model.ClearField("producer_version")
 
 
-def to_onnx(
-    engine: nn.Module, metadata: dict[str, Any], example: Tensor | None, qdq: bool
-) -> onnx.ModelProto:
+def to_onnx(engine: nn.Module, metadata: dict[str, Any], example: Tensor | None, qdq: bool) -> onnx.ModelProto:
     """The graph computes in float32 and has a dynamic batch. This uses the engine up."""
     example = _example(engine, metadata) if example is None else example
-    if (
-        not isinstance(example, Tensor)
-        or not example.is_floating_point()
-        or example.dim() < 2
-        or not len(example)
-    ):
+    if not isinstance(example, Tensor) or not example.is_floating_point() or example.dim() < 2 or not len(example):
         raise FastbinError("The example must be one batch of floats, such as torch.zeros(1, 3, 224, 224).")
     model = trace(engine.float(), example.detach().to("cpu", torch.float32))
     _write_out_markers(model.graph, engine, qdq)
     _strip(model)
-    helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
+    helper.set_model_props(model, {ONNX_METADATA_KEY: json.dumps(metadata)})
     onnx.checker.check_model(model)
     return model

@@ -7,9 +7,8 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
+from fastbin.deploy.files import ONNX_METADATA_KEY
 from fastbin.errors import FastbinError
-
-METADATA_KEY = "fastbin"
 
 
 class OnnxModel(nn.Module):
@@ -27,7 +26,7 @@ class OnnxModel(nn.Module):
             self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no narrower class
             raise FastbinError(f"{path} is truncated or is not an ONNX model ({error}).") from error
-        self.metadata = json.loads(self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}"))
+        self.metadata = json.loads(self.session.get_modelmeta().custom_metadata_map.get(ONNX_METADATA_KEY, "{}"))
         self._input = self.session.get_inputs()[0]
 
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:

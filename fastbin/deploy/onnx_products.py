@@ -1,4 +1,4 @@
-"""A quantized layer in standard ONNX operators, in three forms."""
+"""A quantized layer in standard ONNX operators, as a product of integers or of floats."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +21,6 @@ class Site:
 
     layer: PackedLayer
     x: str
-    rank: int
     geometry: Geometry | None
     size: list[int]
     output_size: list[int]
@@ -31,61 +30,54 @@ class Site:
     """What is added after the gain."""
 
 
-def multiplies_integers(layer: PackedLayer) -> bool:
-    """Whether a dense product of bytes does its job. Grouped convolutions are faster in float."""
-    return (
-        layer.input_quantizer is not None
-        and getattr(layer, "groups", 1) == 1
-        and Weights.of(layer).fits_a_byte
-    )
-
-
 class ProductWriter:
     def __init__(self, write: GraphWriter, qdq: bool) -> None:
         self.write, self.qdq = write, qdq
 
     def __call__(self, site: Site) -> None:
-        if multiplies_integers(site.layer) and not self.qdq:
-            self._integer_product(site)
+        weights = Weights.of(site.layer)
+        weights = weights._replace(scale=(weights.scale * site.gain).astype(np.float32))
+        is_dense = getattr(site.layer, "groups", 1) == 1  # grouped convolutions are faster in float
+        if site.layer.input_quantizer is not None and is_dense and weights.fits_a_byte and not self.qdq:
+            self._integer_product(site, weights)
         else:
-            self._float_product(site)
+            self._float_product(site, weights)
 
-    def _float_product(self, site: Site) -> None:
-        write, weights, quantizer = self.write, Weights.of(site.layer), site.layer.input_quantizer
-        x = site.x if quantizer is None else input_values(write, quantizer, site.x, site.rank, self.qdq)
-        scale = (weights.scale * site.gain).astype(np.float32)
-        bias = [] if site.bias is None else [site.bias.astype(np.float32)]
-        if (geometry := site.geometry) is None:
-            y = write("MatMul", x, self._float_weights(weights, weights.steps[:, :, 0, 0].T, scale, axis=1))
-            write("Add", y, *bias) if bias else write("Identity", y)
+    def _biased(self, y: str, site: Site, *shape: int) -> str:
+        """ONNX Runtime would merge an Add into a product of DequantizeLinears, and round the bias to its grid."""
+        return y if site.bias is None else self.write("Sub", y, -site.bias.astype(np.float32).reshape(-1, *shape))
+
+    def _float_product(self, site: Site, weights: Weights) -> None:
+        write, quantizer, geometry = self.write, site.layer.input_quantizer, site.geometry
+        x = site.x if quantizer is None else input_values(write, quantizer, site.x, geometry is not None, self.qdq)
+        if geometry is None:
+            # With DequantizeLinear on the weights alone, ONNX Runtime would round the float input to 8 bits.
+            matrix = self._float_weights(weights, weights.steps[:, :, 0, 0].T, 1, self.qdq and quantizer is not None)
+            self._biased(write("MatMul", x, matrix), site)
             return
-        write(
-            "Conv", x, self._float_weights(weights, weights.steps, scale, axis=0), *bias,
+        inner_bias = [] if site.bias is None or self.qdq else [site.bias.astype(np.float32)]
+        y = write(
+            "Conv", x, self._float_weights(weights, weights.steps, 0, self.qdq), *inner_bias, group=geometry.groups,
             kernel_shape=weights.steps.shape[2:], strides=geometry[:2], pads=geometry[2:6], dilations=geometry[6:8],
-            group=geometry.groups,
         )  # fmt: skip
+        if self.qdq:
+            self._biased(y, site, 1, 1)
 
-    def _float_weights(self, weights: Weights, steps: np.ndarray, scale: np.ndarray, axis: int) -> str:
-        if self.qdq and weights.fits_a_byte:
-            # Scales must be positive here. Unsigned weights cannot saturate an integer kernel.
-            positive = np.maximum(np.abs(scale), np.finfo(np.float32).tiny)
-            signed = steps * np.sign(scale).astype(np.int16).reshape(-1, *[1] * (steps.ndim - 1 - axis))
-            if signed.max() <= 127:
-                zero = np.full(len(scale), 128, np.uint8)
-                return self.write(
-                    "DequantizeLinear", (signed + 128).astype(np.uint8), positive, zero, axis=axis
-                )
+    def _float_weights(self, weights: Weights, steps: np.ndarray, axis: int, dequantize: bool) -> str:
+        if dequantize and weights.fits_a_byte:
+            unsigned = (steps + 128).astype(np.uint8)  # these cannot saturate an integer kernel
+            zero = np.full(len(weights.scale), 128, np.uint8)
+            return self.write("DequantizeLinear", unsigned, weights.scale, zero, axis=axis)
         floats = self.write("Cast", weights.stored(self.write, steps), to=TensorProto.FLOAT)
-        return self.write("Mul", floats, scale.reshape(-1, *[1] * (steps.ndim - 1 - axis)))
+        return self.write("Mul", floats, weights.scale.reshape(-1, *[1] * (steps.ndim - 1 - axis)))
 
-    def _integer_product(self, site: Site) -> None:
+    def _integer_product(self, site: Site, weights: Weights) -> None:
         """A matrix product of patches. QLinearConv would round the output, which training did not."""
-        write, weights = self.write, Weights.of(site.layer)
+        write, scale = self.write, weights.scale
         assert site.layer.input_quantizer is not None
-        codes = input_codes(write, site.layer.input_quantizer, site.x, site.rank)
+        codes = input_codes(write, site.layer.input_quantizer, site.x, site.geometry is not None)
         rows = codes.name if site.geometry is None else self._patches(site, codes)
         matrix = weights.stored(write, weights.steps.transpose(2, 3, 1, 0).reshape(-1, len(weights.scale)))
-        scale = (weights.scale * site.gain).astype(np.float32)
 
         def product(stored: Value, zero: np.generic) -> str:
             left = write("DequantizeLinear", rows, codes.scale, codes.zero)
@@ -101,8 +93,7 @@ class ProductWriter:
 
         may_saturate = 2 * codes.largest * int(np.abs(weights.levels).max()) > _LARGEST_PAIR
         y = write.choose(self._signed_is_exact, signed, unsigned) if may_saturate else signed()
-        if site.bias is not None:
-            y = write("Add", y, site.bias.astype(np.float32))
+        y = self._biased(y, site)
         if site.geometry is not None:
             write("Transpose", y, perm=[0, 3, 1, 2])
 
@@ -117,7 +108,7 @@ class ProductWriter:
         return self.write("Equal", least, np.int32(_PROBE_DEPTH * 255 * 127))
 
     def _patches(self, site: Site, codes: Codes) -> str:
-        """[images, height, width, taps * channels]. A runtime cancels the transposes between layers."""
+        """[images, height, width, taps * channels]. A runtime cancels most transposes between layers."""
         assert site.geometry is not None
         write, geometry = self.write, site.geometry
         _, channels, *window = site.layer.weight_codes.shape
@@ -128,16 +119,11 @@ class ProductWriter:
         elif window == [1, 1] and site.size == site.output_size:
             return pixels
         rows, columns = (
-            np.arange(site.output_size[axis])[:, None] * geometry[axis]
-            + np.arange(window[axis]) * geometry[6 + axis]
+            np.arange(site.output_size[axis])[:, None] * geometry[axis] + np.arange(window[axis]) * geometry[6 + axis]
             for axis in (0, 1)
         )
         row_starts = rows * (site.size[1] + left + right)
-        taps = write(
-            "Add", row_starts[:, None, :, None].astype(np.int32), columns[:, None, :].astype(np.int32)
-        )
+        taps = write("Add", row_starts[:, None, :, None].astype(np.int32), columns[:, None, :].astype(np.int32))
         padded_pixels = (site.size[0] + top + bottom) * (site.size[1] + left + right)
-        gathered = write(
-            "Gather", write("Reshape", pixels, integers(0, padded_pixels, channels)), taps, axis=1
-        )
+        gathered = write("Gather", write("Reshape", pixels, integers(0, padded_pixels, channels)), taps, axis=1)
         return write("Reshape", gathered, integers(0, *site.output_size, window[0] * window[1] * channels))

@@ -28,9 +28,7 @@ _LARGEST_FOLDED = 8192  # elements; larger results are cheaper to store as the n
 
 def _marker(kind: str, module: Any, x: Tensor, shape: list[Any], **attributes: list[int]) -> Tensor:
     named = {"module": module.marker_name, "rank": x.dim(), **attributes}
-    return torch.onnx.ops.symbolic(
-        f"{MARKER_DOMAIN}::{kind}", (x,), named, dtype=x.dtype, shape=shape, version=1
-    )
+    return torch.onnx.ops.symbolic(f"{MARKER_DOMAIN}::{kind}", (x,), named, dtype=x.dtype, shape=shape, version=1)
 
 
 def _product(layer: Any, x: Tensor, shape: list[Any], **attributes: list[int]) -> Tensor:
@@ -49,9 +47,7 @@ class _MarkedConv2d(PackedConv2d):
         size = [int(side) for side in x.shape[2:]]
         output_size = [int(side) for side in geometry.output_size(x.shape, filters)]
         shape = [x.shape[0], filters[0], *output_size]
-        output = _product(
-            self, x, shape, geometry=list(map(int, geometry)), size=size, output_size=output_size
-        )
+        output = _product(self, x, shape, geometry=list(map(int, geometry)), size=size, output_size=output_size)
         return Convolved(output if self.output_scale is None else self.output_scale(output), None, x)
 
 
@@ -83,9 +79,7 @@ _MARKED: dict[type, type] = {
 @contextlib.contextmanager
 def _quiet_exporter() -> Iterator[None]:
     """Its notices are about its own internals, and about the markers, which do not reach the file."""
-    loggers = {
-        logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))
-    }
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     for logger in loggers:
         logger.setLevel(logging.ERROR)
     try:
@@ -102,15 +96,11 @@ def trace(engine: nn.Module, example: Tensor) -> onnx.ModelProto:
         with torch.no_grad():
             outputs = engine(example[:1])
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise FastbinError(
-            f"The model does not run on an input of shape {list(example.shape)}: {error}"
-        ) from error
+        raise FastbinError(f"The model does not run on an input of shape {list(example.shape)}: {error}") from error
     for name, module in engine.named_modules():
         module.__class__ = _MARKED.get(type(module), type(module))
         module.marker_name = name  # type: ignore[assignment]
-    is_classifier = (
-        isinstance(outputs, Tensor) and outputs.dim() == 2 and getattr(engine, "num_classes", 1) > 0
-    )
+    is_classifier = isinstance(outputs, Tensor) and outputs.dim() == 2 and getattr(engine, "num_classes", 1) > 0
     count = len(torch.utils._pytree.tree_leaves(outputs))
     with unfused(), use_backend("torch"), torch.no_grad(), _quiet_exporter():
         try:

@@ -1,4 +1,4 @@
-"""Between a trained model, the tensors of its packed file, and the inference engine. docs/deploy.md has the format."""
+"""Between a trained model, the tensors of its packed file, and the inference engine."""
 
 import copy
 import warnings
@@ -35,9 +35,7 @@ def _key(module: str, tensor: str) -> str:
 
 
 def _weighted_layers(model: nn.Module) -> dict[str, QuantLayer]:
-    return {
-        name: layer for name, layer in quantized_layers(model).items() if layer.weight_quantizer is not None
-    }
+    return {name: layer for name, layer in quantized_layers(model).items() if layer.weight_quantizer is not None}
 
 
 def _input_quantizers(model: nn.Module) -> dict[str, InputQuantizer]:
@@ -111,9 +109,7 @@ def pack(model: nn.Module, metadata: dict[str, Any]) -> ModelFile:
     """The packed file of a trained model, or of an engine."""
     state = packed_state(model)
     if is_packed(model):
-        return ModelFile(
-            getattr(model, "fastbin_architecture", None), plan_of(model), state, metadata, {}, PACKED
-        )
+        return ModelFile(getattr(model, "fastbin_architecture", None), plan_of(model), state, metadata, {}, PACKED)
     return replace(describe(model, metadata), state=state, kind=PACKED)
 
 
@@ -123,7 +119,8 @@ def _take(state: dict[str, Tensor], key: str, shape: tuple[int, ...], dtype: tor
     tensor = state.pop(key)
     if tensor.shape != shape or (tensor.dtype != dtype and not dtype.is_floating_point):
         raise FastbinError(
-            f"The file does not fit the model: {key} is {tensor.dtype} {tuple(tensor.shape)}, not {dtype} {tuple(shape)}."
+            f"The file does not fit the model: {key} is {tensor.dtype} {tuple(tensor.shape)}, "
+            f"not {dtype} {tuple(shape)}."
         )
     return tensor.to(dtype)
 
@@ -166,11 +163,9 @@ def _install(model: nn.Module, state: dict[str, Tensor], metadata: dict[str, Any
 
 
 def unpack(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
-    """The inference engine of a packed file. `into` is copied, so a file that does not fit costs it nothing."""
+    """The inference engine of a packed file. `into` is copied, and stays as it is."""
     if into is not None and is_packed(into):
-        raise FastbinError(
-            "`into` must be a float or trainable model, not one that was loaded from a packed file."
-        )
+        raise FastbinError("`into` must be a float or trainable model, not one that was loaded from a packed file.")
     return _install(skeleton(file, copy.deepcopy(into)), file.state, file.metadata)
 
 

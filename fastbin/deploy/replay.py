@@ -47,9 +47,7 @@ class Replay:
         return tree_map_only(Tensor, torch.clone, captured.outputs)
 
     def _run(self, images: Tensor) -> Any:
-        with torch.autocast(
-            self._device.type, self._autocast, self._autocast is not None, cache_enabled=False
-        ):
+        with torch.autocast(self._device.type, self._autocast, self._autocast is not None, cache_enabled=False):
             return self._model(images)
 
     def _capture(self, images: Tensor) -> _Captured:
@@ -70,7 +68,5 @@ class Replay:
 def _gpu_of(model: nn.Module) -> torch.device:
     device = next(model.parameters(), torch.empty(0)).device
     if device.type != "cuda":
-        raise FastbinError(
-            f"A CUDA graph needs the model on a GPU, and it is on {device}. Call model.cuda()."
-        )
+        raise FastbinError(f"A CUDA graph needs the model on a GPU, and it is on {device}. Call model.cuda().")
     return device

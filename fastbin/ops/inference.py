@@ -26,7 +26,7 @@ def run_unit(
     shortcut: Tensor | None, gate: Tensor | None, slope: Tensor | None, offset: Tensor | None,
     low: float, high: float, next_grid: Tensor | None, next_rule: str, with_values: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """`convolve_codes`, then with `statistics` `normalize_forward`: the values, their codes and those codes' scale.
+    """`convolve_codes`, and given `statistics` also `normalize_forward`: values, codes and their scale.
 
     `padding` and `corrections` are the `zero_point_terms` of `grid`. What is not asked for is empty.
     """

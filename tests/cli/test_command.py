@@ -1,0 +1,168 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+import fastbin
+from fastbin.cli.__main__ import COMMANDS, main
+from fastbin.cli.plot import PLOTS
+from fastbin.data import Preprocessing
+from tests.deploy.trained import METADATA, SHALLOW, trained
+
+CLASSES = METADATA["classes"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A run, and photos filed under the class that its model gives them."""
+    torch.manual_seed(0)
+    folder, model = tmp_path_factory.mktemp("cli"), trained("w4a4", "resnet18", 32, **SHALLOW)
+    preprocessing = Preprocessing.for_model(model)
+    files = [folder / f"{index}.png" for index in range(24)]
+    for file in files:
+        Image.fromarray(torch.randint(256, (4, 5, 3), dtype=torch.uint8).numpy()).save(file)
+    with torch.no_grad():
+        images = torch.stack([preprocessing.read(file) for file in files])
+        model.fc.bias -= model(images).mean(0)
+        model.fc.bias[0] = -100  # so that the photos hold only some of the classes
+        answers = model(images).argmax(1)
+    assert answers.unique().numel() > 2
+    for file, answer in zip(files, answers, strict=True):
+        (folder / "photos" / CLASSES[answer]).mkdir(parents=True, exist_ok=True)
+        file.rename(folder / "photos" / CLASSES[answer] / file.name)
+    fastbin.save(model, folder / "run" / "model.safetensors")
+    for name in ("packed.safetensors", "model.onnx"):
+        main(["export", str(folder / "run"), str(folder / name)])
+    return folder
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    monkeypatch.chdir(folder)
+
+    def run(command):
+        capsys.readouterr()
+        main(command.split())
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("model", ["run", "packed.safetensors", "model.onnx"])
+def test_eval_and_predict_give_the_trained_answers_from_every_kind_of_file(model, run):
+    result = json.loads(run(f"eval {model} --data photos --split all --workers 0 --json").splitlines()[-1])
+    assert (round(result["top1"], 6), result["samples"]) == (100, 24)
+    records = [json.loads(line) for line in run(f"predict {model} photos --top 2 --batch-size 5 --json").splitlines()]
+    assert len(records) == 24
+    for record in records:
+        assert record["image"].split("/")[1] == record["classes"][0]
+        assert record["probabilities"][0] > record["probabilities"][1] > 0
+
+
+def test_eval_lets_the_classes_that_the_data_lacks_compete(run, folder, tmp_path):
+    first, *others = sorted((folder / "photos").iterdir())
+    for name, photo in zip(("a", first.name), (next(other.iterdir()) for other in others), strict=False):
+        (tmp_path / name).mkdir()
+        for copy in ("1.png", "2.png"):
+            (tmp_path / name / copy).write_bytes(photo.read_bytes())
+    assert "top-1 0.00%" in run(f"eval run --data {tmp_path} --split all --workers 0")
+
+
+def test_predict_goes_on_past_an_unreadable_file_and_keeps_names_on_one_line(folder, tmp_path, capsys):
+    (tmp_path / "bad.jpg").write_text("not a picture")
+    (tmp_path / "two\nlines\x1b[31m.png").write_bytes(next(folder.glob("photos/*/*")).read_bytes())
+    with pytest.raises(SystemExit, match="1 of 2 images"):
+        main(["predict", str(folder / "run"), str(tmp_path), "--top", "99"])
+    out, errors = capsys.readouterr()
+    (line,) = out.splitlines()
+    assert line.split("\t")[0].endswith(r"two\nlines\x1b[31m.png")
+    assert line.count("%") == len(CLASSES)
+    assert "bad.jpg" in errors
+
+
+def test_summary_of_a_name_a_run_and_its_packed_file(run):
+    assert "irnet: 18 of 20 layers quantized" in run("summary resnet20_cifar --scheme irnet")
+    assert "3x32x32" in run("summary run")
+    assert "3x64x64" in run("summary run --image-size 64")
+    assert run("summary packed.safetensors") == run("summary run")
+
+
+def test_export_can_change_the_image_size(run, tmp_path):
+    assert "MB" in run(f"export run {tmp_path}/large.safetensors --image-size 48")
+    assert Preprocessing.for_model(fastbin.load(tmp_path / "large.safetensors")).size == 48
+
+
+def test_list(run):
+    assert [line.split()[0] for line in run("list models resnet2?_cif*").splitlines()] == ["resnet20_cifar"]
+    assert "mobilenetv3_large_100" in run("list models").split()
+    assert {"float", "irnet", "bbg", "lsq-wNaM"} <= set(run("list schemes").split())
+    recipes = dict(line.split(maxsplit=1) for line in run("list recipes").splitlines())
+    assert recipes["cmim_imagenet"].startswith("CMIM on ImageNet")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("", COMMANDS),
+        ("plot", PLOTS),
+        ("eval --help", ["--data", "Example"]),
+        ("plot curves --help", ["--metrics"]),
+    ],
+)
+def test_help(command, words, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(command.split())
+    assert set(words) <= set(capsys.readouterr().out.replace(":", " ").split())
+
+
+def test_plot_is_mounted(run, tmp_path):
+    run(f"plot weights run --layers layer4.0.conv1 --output {tmp_path}/w.svg")
+    assert (tmp_path / "w.svg").stat().st_size > 0
+
+
+MISTAKES = {
+    "summary resnet81": "Nearest: .*resnet18",
+    "summary resnet18 --scheme irnat": "Nearest: irnet",
+    "summary run --scheme w2a2": "scheme and classes of its own",
+    "summary model.onnx": "no list of layers",
+    "eval runs/none --data photos": "no model at",
+    "eval rnu --data photos": "no file or folder 'rnu'",
+    "eval resnet18 --data photos": "untrained",
+    "eval run --data digits": "was not trained on",
+    "eval run --data photos --batch-size 0": "at least 1",
+    "predict run": "at least one image",
+    "predict run run": "holds no images",
+    "predict run photos --device tpu": "Cannot use the device",
+    "export run run/model.safetensors": "trainable model",
+    "export run model.tflite": r"\.safetensors or \.onnx",
+    "export run model.onnx/inside.safetensors": "model.onnx",
+    "list schemes irnat": "Nearest: irnet",
+}
+
+
+@pytest.mark.parametrize("command", MISTAKES)
+def test_a_mistake_is_one_message(command, run):
+    with pytest.raises(SystemExit, match=f"^error: .*{MISTAKES[command]}"):
+        run(command)
+
+
+def test_a_backbone_does_not_pass_for_a_classifier(run, tmp_path):
+    fastbin.save(trained("float", num_classes=0, width=0.25), tmp_path / "model.safetensors", {})
+    with pytest.raises(SystemExit, match="backbone"):
+        run(f"predict {tmp_path} photos")
+
+
+def test_a_model_with_heads_loads_whole_and_is_not_exported_without_them(run, tmp_path):
+    from fastbin.evaluation.dense.deeplab import Segmenter
+
+    backbone = fastbin.create_model("resnet20_cifar", "irnet", features_only=True, width=0.25)
+    Segmenter(backbone, Segmenter.spec_type(classes=("a", "b"), head_width=8)).save(tmp_path / "model.safetensors")
+    loaded = fastbin.load(tmp_path)
+    assert isinstance(loaded, Segmenter)
+    assert "irnet: " in run(f"summary {tmp_path}")
+    with pytest.raises(fastbin.FastbinError, match="segmentation"):
+        fastbin.export(loaded, tmp_path / "m.onnx")
+    for command in (f"export {tmp_path} {tmp_path}/m.onnx", f"predict {tmp_path} photos"):
+        with pytest.raises(SystemExit, match="segmentation"):
+            run(command)

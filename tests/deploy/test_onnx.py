@@ -1,0 +1,174 @@
+import sys
+from collections import Counter
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import numpy_helper
+from torch import nn
+
+import fastbin
+from fastbin import FastbinError
+from fastbin.layers import QuantConv2d, QuantLinear, quantized_layers
+from fastbin.schemes import BINARY_SCHEMES
+from tests.deploy.trained import METADATA, SHALLOW, SSQL_PLACEMENT, images, own_net, packed, settle, trained
+
+FAMILIES = ["float", "w1a1", "w4a4", "w4a32", "w32a4", "lsq-w1a2", "pact-w3a3", "dorefa-w2a2", "dorefa-w8a8"]
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def exported(model, folder, **options):
+    fastbin.export(model, folder / "model.onnx", **options)
+    return fastbin.load(folder / "model.onnx")
+
+
+def assert_same_logits(found, expected):
+    """Float layers differ in their last bits, which now and then moves a code and with it a whole image."""
+    assert expected.std(0).min() > 1e-3
+    assert torch.isclose(found, expected, rtol=1e-4, atol=1e-4).flatten(1).all(1).float().mean() >= 0.75
+
+
+def operators_that_run(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
+    onnxruntime.InferenceSession(path, options)
+    return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "other"), [*zip(BINARY_SCHEMES, cycle(FAMILIES), strict=False), (SSQL_PLACEMENT, "w2a2")]
+)
+def test_every_scheme_runs_in_onnx_runtime(scheme, other, tmp_path):
+    """An export takes seconds, so each net has a second scheme in its last stage."""
+    assert len(BINARY_SCHEMES) >= len(FAMILIES)
+    model = trained(replace(fastbin.get_scheme(scheme), overrides={"layer4": other}), "resnet18", 32, **SHALLOW)
+    assert_same_logits(exported(model, tmp_path)(images(12, 32)), model(images(12, 32)))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "arguments"),
+    [("irnet", "test_efficientnet", {}), ("w4a4", "test_vit", {"img_size": 32, "depth": 2})],
+)
+def test_other_architectures_run_from_their_packed_files(scheme, name, arguments, tmp_path):
+    model = trained(scheme, name, 32, **arguments)
+    assert_same_logits(exported(packed(model, tmp_path), tmp_path)(images(12, 32)), model(images(12, 32)))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "qdq"), [("w3a5", False), ("rbnn", False), ("reactnet", True), ("w3a5", True), ("w8a32", True)]
+)
+def test_odd_windows_and_linear_layers(scheme, qdq, tmp_path):
+    model = settle(fastbin.quantize(own_net(), scheme, images()), images(8))
+    assert_same_logits(exported(model, tmp_path, qdq=qdq)(images(12)), model(images(12)))
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    if qdq:
+        makers = {node.output[0]: node.op_type for node in graph.node}
+        products = [node for node in graph.node if node.op_type in ("Conv", "MatMul")]
+        dequantized = sum(makers.get(node.input[1]) == "DequantizeLinear" for node in products)
+        assert dequantized == (3 if scheme == "w8a32" else 5)
+
+
+@pytest.fixture(scope="module")
+def eight_bits(tmp_path_factory):
+    torch.manual_seed(0)
+    model, folder = trained("w8a8", "resnet18", 32, **SHALLOW), tmp_path_factory.mktemp("w8a8")
+    return model, exported(model, folder), folder / "model.onnx"
+
+
+def test_w8a8_runs_every_quantized_layer_on_integer_kernels(eight_bits):
+    model, _, path = eight_bits
+    operators = operators_that_run(path)
+    assert operators["MatMulIntegerToFloat"] == len(quantized_layers(model))
+    assert operators["Conv"] + operators["FusedConv"] == 1
+    assert not {"If", "MatMul", "BatchNormalization"} & operators.keys()
+
+
+def test_the_file_is_standard_has_a_dynamic_batch_and_names_no_path(eight_bits):
+    model, runner, path = eight_bits
+    onnx.checker.check_model(proto := onnx.load(path), full_check=True)
+    assert [(opset.domain, opset.version) for opset in proto.opset_import] == [("", 18)]
+    assert [(v.name, v.shape) for v in runner.session.get_inputs()] == [("images", ["batch", 3, 32, 32])]
+    assert [(v.name, v.shape) for v in runner.session.get_outputs()] == [("logits", ["batch", 10])]
+    assert runner.metadata["classes"] == METADATA["classes"]
+    for private in (sys.prefix, Path(fastbin.__file__).parent, "site-packages"):
+        assert str(private).encode() not in path.read_bytes()
+    x = images(12, 32)
+    assert_same_logits(torch.cat([runner(x[:1]), runner(x[1:])]), model(x))
+    with pytest.raises(FastbinError, match=r"takes \['batch', 3, 32, 32\]"):
+        runner(images(1, 16))
+    with pytest.raises(FastbinError, match="exported again"):
+        fastbin.export(runner, path.with_name("again.onnx"))
+
+
+@pytest.mark.parametrize("saturates", [False, True])
+def test_saturated_codes_are_exact_whatever_the_machine_answers(saturates, tmp_path):
+    layer = nn.Sequential(QuantLinear(256, 3, bias=False))
+    layer[0].weight.copy_(torch.tensor([[1.0], [-1.0], [0.5]]))
+    x = torch.ones(2, 256)
+    fastbin.calibrate(layer.eval(), [x])
+    fastbin.export(layer, path := tmp_path / "model.onnx")
+    if saturates:
+        proto = onnx.load(path)
+        (question,) = (node for node in proto.graph.node if node.op_type == "Equal")
+        (answer,) = (tensor for tensor in proto.graph.initializer if tensor.name == question.input[1])
+        answer.CopyFrom(numpy_helper.from_array(np.array(0, np.int32), answer.name))
+        onnx.save(proto, path)
+    assert operators_that_run(path)["MatMulIntegerToFloat"] == 1
+    torch.testing.assert_close(fastbin.load(path)(x), layer(x))
+
+
+def test_zero_has_the_sign_plus_and_padding_counts_as_nothing(tmp_path):
+    scheme = fastbin.get_scheme("bnn")
+    layer = QuantConv2d(1, 1, 3, padding=1, bias=False, weight=scheme.weight, activation=scheme.activation)
+    layer.weight.fill_(1.0)
+    x = torch.tensor([[[[0.0, -0.0, -1e-30], [0.0, 0.0, 0.0]]]])
+    assert exported(layer, tmp_path, example=x)(x).tolist() == [[[[4, 4, 2], [4, 4, 2]]]]
+
+
+def test_weights_are_stored_as_narrow_integers(tmp_path):
+    stored = {1: 1, 2: 2, 3: 4, 8: 8}
+    layers = settle(
+        nn.Sequential(*(QuantLinear(512, 512, weight=bits, activation=2) for bits in stored)), torch.randn(8, 512)
+    )
+    x = torch.randn(8, 512)
+    assert_same_logits(exported(layers, tmp_path)(x), layers(x))
+    assert 0 < (tmp_path / "model.onnx").stat().st_size - 512 * 512 * sum(stored.values()) // 8 < 30_000
+
+
+def test_a_backbone_has_an_output_for_each_feature_map(tmp_path):
+    model = trained("w4a4", "resnet18", 32, features_only=True, out_indices=(1, 3), **SHALLOW)
+    for found, expected in zip(exported(model, tmp_path)(images(8, 32)), model(images(8, 32)), strict=True):
+        assert torch.isclose(found, expected, rtol=1e-4, atol=1e-4).float().mean() > 0.9
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() >= 0 else -x
+
+
+def test_failures_name_their_cause_and_keep_the_old_file(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(b"old")
+    with pytest.raises(FastbinError, match="example="):
+        fastbin.export(Branching(), path)
+    with pytest.raises(FastbinError, match="batch of floats"):
+        fastbin.export(Branching(), path, example=torch.zeros(1, 3, dtype=torch.uint8))
+    with pytest.raises(FastbinError, match="does not run"):
+        fastbin.export(nn.Linear(3, 2), path, example=torch.zeros(1, 4))
+    with pytest.raises(FastbinError, match="cannot export Branching"):
+        fastbin.export(Branching(), path, example=torch.zeros(1, 3))
+    assert path.read_bytes() == b"old"
+    with pytest.raises(FastbinError, match="not an ONNX model"):
+        fastbin.load(path)
+    with pytest.raises(FastbinError, match="no model at"):
+        fastbin.load(tmp_path / "missing.onnx")
