@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import fastbin
-from bench.micro.case import Case, Function, Work, random_images, with_compiled
+from bench.micro.case import Case, Work, random_images, with_compiled
 from bench.peers import irnet
 from bench.peers.libraries import installed_libraries
 from bench.peers.minmax import Rounding, RunningQuantizer
@@ -109,7 +109,7 @@ class _PeerWeights(_Weights):
     def __init__(self, scheme: str, model: str, dtype: torch.dtype) -> None:
         super().__init__(scheme, model, dtype)
         self.layers = nn.ParameterList(layer.weight for layer in self.layers)
-        self.sign: Function = _PeerSign()
+        self.sign = _PeerSign()
 
     def forward(self) -> list[Tensor]:
         return [self._quantize(weight).to(self.dtype) for weight in self.layers]

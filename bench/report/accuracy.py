@@ -14,7 +14,8 @@ Line = dict[str, object]
 def accuracy_parts(topics: dict[str, list[Row]]) -> dict[str, str]:
     """`topics` holds the rows of each file."""
     rows = latest([row for rows in topics.values() for row in rows], "table", "label", "seed", "budget", "hardware")
-    tables = [_table(title, own) for title, own in grouped(rows, lambda row: row["table"]).items()]
+    by_title = grouped(sorted(rows, key=lambda row: not row["table"].startswith("CIFAR")), lambda row: row["table"])
+    tables = [_table(title, own) for title, own in by_title.items()]
     return {
         "runs": paragraphs(*tables) or "No run is stored.",
         "not-run": _not_run(rows),

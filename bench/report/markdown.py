@@ -66,4 +66,4 @@ def provenance(rows: Sequence[Row]) -> str:
 
     packages = {name: each(row["versions"].get(name) for row in rows) for name in ("torch", "triton", "timm")}
     versions = ", ".join(f"{name} {found}" for name, found in packages.items() if found)
-    return text(f"{versions}; commit {each(row['commit'] or 'unknown' for row in rows)}")
+    return f"{versions}; commit {each(row['commit'] or 'unknown' for row in rows)}"

@@ -36,7 +36,7 @@ def counts_part(rows: list[Row]) -> str:
     ]
     used = [row for counted in steps.values() for row in counted.values()]
     picture = "![fastbin's counts as shares of the eager peer's](images/counts.png)"
-    return paragraphs(table(lines), f"Counted with {provenance(used)}.", picture) if lines else NOTHING
+    return paragraphs(table(lines), text(f"Counted with {provenance(used)}."), picture) if lines else NOTHING
 
 
 def loader_part(rows: list[Row]) -> str:
@@ -44,7 +44,7 @@ def loader_part(rows: list[Row]) -> str:
     rows = latest(rows, "hardware", "table", "loader", "data", "files", "workers")
     for (hardware, kind), own in grouped(rows, lambda row: (row["hardware"], row["table"])).items():
         lines = [_throughput(row) if kind == "throughput" else _start_up(row) for row in own]
-        parts += [table(lines), f"{text(hardware)}; {provenance(own)}."]
+        parts += [table(lines), text(f"{hardware}; {provenance(own)}.")]
     return paragraphs(*parts) or NOTHING
 
 
@@ -87,6 +87,6 @@ def deploy_part(rows: list[Row]) -> str:
         parts += [
             f"**{text(title)}**",
             table(lines),
-            " ".join([f"{text(hardware)}; {provenance(own)}.", *notes]),
+            " ".join([text(f"{hardware}; {provenance(own)}."), *notes]),
         ]
     return paragraphs(*parts) or NOTHING

@@ -57,7 +57,7 @@ def _machine(machine: Machine) -> Line:
 def _time(row: Row | None) -> str | None:
     """The median, and half the distance between the first and the last decile."""
     if row is None or "error" in row:
-        return row and "failed"
+        return None if row is None else "failed"
     return f"{number(row['median_ms'])} ±{(row['high_ms'] - row['low_ms']) / 2 / row['median_ms']:.0%}"
 
 

@@ -30,7 +30,7 @@ class Config:
     """cpu runs the tables that have a size for a CPU."""
     epochs: int = FULL_EPOCHS
     """Of training or pretraining at full size. The rows' budget says it."""
-    ranks: str = "abcde"
+    ranks: str = "abcdef"
     only: tuple[str, ...] = ()
     """Keep the runs whose name, "table: label", holds any of these words."""
     seeds: tuple[int, ...] = (0,)

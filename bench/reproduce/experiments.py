@@ -42,7 +42,7 @@ class Experiment:
 
 
 def _with_and_without_cmim(*schemes: str) -> dict[str, str]:
-    runs = {}
+    runs: dict[str, str] = {}
     for scheme in schemes:
         flag = "" if scheme == "irnet" else f" --scheme {scheme}"
         runs |= {scheme: PLAIN + flag, f"{scheme} + CMIM, defaults": CMIM + flag}
@@ -136,8 +136,9 @@ TABLES = (
         | {f"SimSiam-PACT, {bits}": f"{SSQL} --scheme pact-{bits}" for bits in ("w4a4", "w3a3", "w2a4")},
         "SSQL's ablation",
     ),
+    *(_on_test("e", data, "resnet18_cifar", {"best_cifar": BEST}, "best recipe") for data in ("cifar100", "cifar10")),
     Experiment(
-        "e",
+        "f",
         "CIFAR-10 held out, resnet20_cifar",
         "cifar10",
         "--model resnet20_cifar --held-out 0.1",
