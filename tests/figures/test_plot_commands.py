@@ -44,9 +44,9 @@ def classifier(folder, scheme):
     return folder
 
 
-def write_run(folder, scheme="float", result=None, log=""):
+def write_run(folder, scheme="float", result=None, log="", model="resnet18"):
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps({"model": "resnet18", "scheme": scheme}))
+    (folder / "config.json").write_text(json.dumps({"model": str(model), "scheme": scheme}))
     (folder / "result.json").write_text(json.dumps(result or {}))
     (folder / "metrics.jsonl").write_text(log)
     return folder
@@ -101,7 +101,7 @@ def test_bits_joins_sweeps_and_single_runs(plot, tmp_path):
     sweep = {"w2a4": {"top1": 40}, "float": {"top1": 90}, "w4a4": {"top1": 80}}
     runs = [
         write_run(tmp_path / "swept", result={"top1": 90, "sweep": sweep}),
-        write_run(tmp_path / "binary", "irnet", {"top1": 70}),
+        write_run(tmp_path / "binary", "irnet", {"top1": 70}, model=tmp_path / "four"),
         write_run(tmp_path / "four", "4w4a", {"top1": 88}),
     ]
     figure = plot("bits", *runs)
@@ -109,6 +109,7 @@ def test_bits_joins_sweeps_and_single_runs(plot, tmp_path):
     lines = [line.get_xydata().tolist() for line in figure.axes[0].lines]
     assert lines == [[[0, 90], [1, 80], [2, 40]], [[1, 88], [3, 70]]]
     assert texts(figure.legends[0].texts) == ["swept", "resnet18"]
+    assert [line.get_linestyle() for line in figure.axes[0].lines] == ["-", ":"]
 
 
 def test_curves_take_unfinished_runs_and_any_names(plot, tmp_path):

@@ -61,14 +61,20 @@ def weight_histograms(weights: Mapping[str, Tensor], quantized: Mapping[str, Ten
     figure, axes = panels(len(weights), 5, (2.7, 1.9))
     styles = {"stored": ("tab:blue", weights), "quantized": ("tab:orange", quantized)}
     for panel, name in zip(axes, weights, strict=True):
-        for label, (colour, source) in styles.items():
-            if name in source:
-                values = source[name].detach().float().flatten().cpu().numpy()
-                counts, edges = np.histogram(values[np.isfinite(values)].astype(np.float64), bins=61)
-                # Each to its own peak: two binary spikes would flatten the stored weights.
-                panel.stairs(counts / max(counts.max(), 1), edges, fill=True, color=colour, alpha=0.6, label=label)
+        values = {label: _finite(source[name]) for label, (_, source) in styles.items() if name in source}
+        edges = np.histogram_bin_edges(np.concatenate(list(values.values())), bins=61)
+        for label in values:
+            counts, _ = np.histogram(values[label], edges)
+            # Each to its own peak: two binary spikes would flatten the stored weights.
+            panel.stairs(
+                counts / max(counts.max(), 1), edges, fill=True, color=styles[label][0], alpha=0.6, label=label
+            )
         panel.set_title(literal(name), fontsize=9)
         panel.set_yticks([])
         panel.tick_params(labelsize=8)
     add_legend(figure, *max((panel.get_legend_handles_labels() for panel in axes), key=lambda pair: len(pair[0])))
     return figure
+
+
+def _finite(weight: Tensor) -> np.ndarray:
+    return weight[weight.isfinite()].detach().cpu().double().numpy()

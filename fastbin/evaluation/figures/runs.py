@@ -23,7 +23,7 @@ HEADLINES = ("top1", "ap50", "miou", "log_rmse")
 
 
 def bit_widths(sweeps: Mapping[str, Sweep], metric: str | None = None) -> Figure:
-    """One line for each run, from float down to the fewest bits."""
+    """One line for each run, from float down to the fewest bits. It is dotted if it passes settings it lacks."""
     rows = [scores for sweep in sweeps.values() for scores in sweep.values()]
     shared = [name for name in rows[0] if all(name in row for row in rows)]
     metric = metric or next((name for name in HEADLINES if name in shared), HEADLINES[0])
@@ -33,7 +33,9 @@ def bit_widths(sweeps: Mapping[str, Sweep], metric: str | None = None) -> Figure
     figure, (axes,) = panels(1, 1, (max(5, 0.7 * len(settings)), 3.6))
     for colour, sweep in zip(class_colours(len(sweeps)), sweeps.values(), strict=True):
         places = [place for place, name in enumerate(settings) if name in sweep]
-        axes.plot(places, [sweep[settings[place]][metric] for place in places], marker="o", color=colour)
+        values = [sweep[settings[place]][metric] for place in places]
+        skips_settings = places[-1] - places[0] >= len(places)
+        axes.plot(places, values, marker="o", color=colour, linestyle=":" if skips_settings else "-")
     axes.set_xticks(range(len(settings)), [literal(name) for name in settings])
     axes.set(xlabel="bits of weights (w) and activations (a)", ylabel=literal(metric))
     axes.grid(alpha=0.3)
@@ -55,12 +57,13 @@ def training_curves(logs: Mapping[str, Sequence[dict[str, Any]]], metrics: Seque
     ]
     if not chosen:
         raise FastbinError("These runs have logged no loss or score yet.")
-    figure, axes = panels(len(chosen), 3, (4.2, 3.4))
+    figure, axes = panels(len(chosen), 2 if len(chosen) == 4 else 3, (4.2, 3.4), sharex=True)
     for panel, (split, name) in zip(axes, chosen, strict=True):
         for colour, rows in zip(class_colours(len(logs)), logs.values(), strict=True):
             points = {row["epoch"]: row[name] for row in rows if row["split"] == split and name in numbers_in(row)}
             panel.plot(list(points), list(points.values()), marker="." if len(points) < 50 else "", color=colour)
         panel.set(title=literal(f"{split} {name}"), xlabel="epoch")
+        panel.tick_params(labelbottom=True)
         panel.grid(alpha=0.3)
     add_legend(figure, list(axes[0].lines), list(logs))
     return figure
@@ -74,23 +77,27 @@ def read_log(run: Path) -> list[dict[str, Any]]:
 
 
 def read_sweeps(runs: Mapping[str, Path]) -> dict[str, Sweep]:
-    """A run's sweep is a line of its own. Runs without one are points on a line for each model."""
+    """A run's sweep is a line of its own. Other runs are points on the line of the model they started from."""
     sweeps: dict[str, Any] = {}
+    listed = {run.resolve() for run in runs.values()}
     for name, run in runs.items():
         with naming_file(run / RESULT):
             result = dict(json.loads((run / RESULT).read_bytes()))
             if result.get("sweep"):
                 sweeps[name] = {setting: numbers_in(scores) for setting, scores in result["sweep"].items()}
                 continue
-        with naming_file(run / CONFIG):
-            config = json.loads((run / CONFIG).read_bytes())
-            model, scheme = (
-                config["model"],
-                get_scheme(config["scheme"] or read_model_file(run).plan.scheme).name,
-            )
+        model, scheme = _model_and_scheme(run)
+        if Path(model).resolve() in listed:  # quantized from a run in the picture: continue that run's line
+            model, _ = _model_and_scheme(Path(model))
         repeated = scheme in sweeps.get(model, {})
         sweeps.setdefault(name if repeated else model, {})[scheme] = numbers_in(result)
     return sweeps
+
+
+def _model_and_scheme(run: Path) -> tuple[str, str]:
+    with naming_file(run / CONFIG):
+        config = json.loads((run / CONFIG).read_bytes())
+        return config["model"], get_scheme(config["scheme"] or read_model_file(run).plan.scheme).name
 
 
 def short_names(paths: Iterable[Path]) -> dict[str, Path]:
