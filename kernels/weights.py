@@ -57,7 +57,8 @@ def _round_symmetric(w: tl.tensor, bits: tl.tensor, length: tl.tensor) -> tl.tup
     half = (1 << (bits.to(tl.int32) - 1)).to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(w), 1, keep_dims=True), 1e-8 * (half - 0.5))
     steps = tl.div_rn(w, tl.broadcast_to(largest, w.shape)) * (half - 0.5)
-    rounded = rules.round_to_even(steps)
+    # The clamp never binds. It keeps the product from being fused into the rounding, which would move ties.
+    rounded = rules.round_to_even(tl.minimum(steps, half))
     magnitude = _row_sum(tl.abs(w)) / length
     codes = tl.where(half == 1, rules.sign(w), tl.minimum(tl.maximum(rounded, -half), half - 1))
     scale = tl.where(half == 1, magnitude, tl.div_rn(largest, half - 0.5) + 0 * magnitude)

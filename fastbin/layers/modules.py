@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.layers.base import QuantLayer
-from fastbin.ops.conv import LONGEST_FILTER
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.quantize import as_images
+from fastbin.ops.weights import LONGEST_FILTER
 from fastbin.quantizers import QuantizerSpec
 
 Precision = QuantizerSpec | int | None

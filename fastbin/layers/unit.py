@@ -16,7 +16,7 @@ from fastbin.layers.activation import RPReLU
 from fastbin.layers.modules import QuantConv2d, conv_geometry
 from fastbin.ops.backend import compute_dtype, uses_kernels, widened
 from fastbin.ops.conv import Convolved
-from fastbin.ops.norm import Activation, Stem, batch_statistics, normalize
+from fastbin.ops.norm import Activation, Stem, batch_statistics, check_unit, normalize
 from fastbin.ops.quantize import Encoded
 from fastbin.quantizers import InputQuantizer
 
@@ -124,6 +124,7 @@ def finish(
         return Flow(x if activation is None else activation(x))
 
     assert isinstance(norm, nn.BatchNorm2d)
+    check_unit(x.shape, norm.num_features, shortcut)  # before the running statistics are touched
     fused = fusable_activation(activation)
     quantizer = None if fused is None else quantizer_to_feed(consumer)
     sample = x if stem is None else x[:, :, ::2, ::2]
@@ -140,7 +141,7 @@ def finish(
         stem=stem,
     )
     if quantizer is not None and encoded is not None and encoded.encoding.observe:
-        quantizer.record(encoded.observed)
+        quantizer.record(encoded.encoding, encoded.observed)
     return Flow(activation(out) if fused is None and activation is not None else out, encoded)
 
 

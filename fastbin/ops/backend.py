@@ -21,6 +21,7 @@ _HAS_TRITON = find_spec("triton") is not None
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _LIBRARY = torch.library.Library("fastbin", "FRAGMENT")
 _backend: str = "auto"
+_capable: dict[int, bool] = {}
 
 
 @contextmanager
@@ -41,15 +42,32 @@ def use_backend(name: Backend) -> Iterator[None]:
         _backend = previous
 
 
+@torch.compiler.assume_constant_result
+def _has_int8_cores(index: int) -> bool:
+    """Whether Triton can compile an int8 product for this GPU."""
+    if index not in _capable:
+        _capable[index] = torch.cuda.get_device_capability(index) >= (8, 0)
+    return _capable[index]
+
+
 def uses_kernels(tensor: Tensor) -> bool:
     """Whether an op on this tensor runs its Triton kernels under the current backend."""
     if _backend != "triton":
-        return _backend == "auto" and _HAS_TRITON and tensor.is_cuda and tensor.dtype != torch.float64
+        possible = _backend == "auto" and _HAS_TRITON and tensor.is_cuda and tensor.dtype != torch.float64
+        return possible and _has_int8_cores(tensor.device.index)
     if tensor.dtype == torch.float64:
         raise FastbinError("The Triton kernels take float32, float16 and bfloat16; float64 needs backend torch.")
     if tensor.is_cpu and not _INTERPRETED:
         raise FastbinError("The triton backend needs a GPU, or TRITON_INTERPRET=1 set before Python starts.")
+    if tensor.is_cuda and not _has_int8_cores(tensor.device.index):
+        raise FastbinError("The triton backend needs a GPU of compute capability 8.0 (Ampere) or later.")
     return True
+
+
+def refuse_second_derivative() -> None:
+    """Call it first in a backward pass, whose results are outside autograd and would be taken for constants."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise FastbinError("fastbin's ops have no second derivative, so create_graph=True cannot pass through them.")
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -8,17 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastbin.errors import FastbinError
 from fastbin.ops import rules
 from fastbin.ops.accumulate import scaled_accumulators
-from fastbin.ops.backend import dual_op, uses_kernels, widened
+from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
 from fastbin.ops.geometry import Geometry, in_layout, is_channels_last
 from fastbin.ops.quantize import Encoded, encode_backward, grid_gradient
 from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE, ZERO
-from fastbin.ops.weights import QuantizedWeight
-
-LONGEST_FILTER = (2**31 - 1) // (255 * 128)
-"""With more weights than this in a filter, an int32 accumulator could overflow."""
+from fastbin.ops.weights import QuantizedWeight, check_filter_length
 
 
 @dual_op("conv")
@@ -103,6 +99,7 @@ class _QuantizedConv(torch.autograd.Function):
     def backward(  # type: ignore[override]
         ctx: Any, upstream: Tensor | None, _: Tensor | None, addend: Tensor | None
     ) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         if upstream is None:
             return addend, None, None, None, None, None, None
         source, kept, grid, value = ctx.saved_tensors
@@ -137,8 +134,7 @@ def quantized_conv2d(
     Padding stands for the value 0. The output has the dtype of `weight.value`, and is channels-last if
     x is or if that is asked for.
     """
-    if weight.codes[0].numel() > LONGEST_FILTER:
-        raise FastbinError(f"A filter of {weight.codes[0].numel()} weights is past the limit of {LONGEST_FILTER}.")
+    check_filter_length(weight.codes)
     with_input = with_input and x.requires_grad and torch.is_grad_enabled()
     options = _Options(geometry, channels_last or is_channels_last(x), with_moments, with_input)
     out, moments, same = _QuantizedConv.apply(x, encoded.encoding.grid, weight.value, bias, encoded, weight, options)

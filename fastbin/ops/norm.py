@@ -1,13 +1,15 @@
 """The second half of the fused unit: BatchNorm, shortcut, activation and the next layer's codes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastbin.ops.backend import dual_op, uses_kernels, widened
+from fastbin.errors import FastbinError
+from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
 from fastbin.ops.bits import apply_mask, compare, pack_mask
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.pool import pool_extremes, unpool
@@ -151,7 +153,10 @@ class _Normalize(torch.autograd.Function):
         return out, *encoded
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor | None, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_second_derivative()
+        if upstream is None:
+            return (None,) * 11
         x, statistics, weight, bias, shortcut, gate, slope, active, *for_stem = ctx.saved_tensors
         unchanged = active is None and gate is None
         gradient, of_shortcut, sums = normalize_backward(
@@ -174,6 +179,14 @@ class _Normalize(torch.autograd.Function):
             None if slope is None else sums[3],
             None, None, None, None,
         )  # fmt: skip
+
+
+def check_unit(shape: Sequence[int], channels: int, shortcut: Tensor | None) -> None:
+    """The kernels take a convolution's output of this shape, its BatchNorm and its shortcut to fit together."""
+    if channels != shape[1]:
+        raise FastbinError(f"A BatchNorm of {channels} channels cannot take the input {tuple(shape)}.")
+    if shortcut is not None and tuple(shortcut.shape) != tuple(shape):
+        raise FastbinError(f"The shortcut {tuple(shortcut.shape)} does not fit its branch {tuple(shape)}.")
 
 
 def normalize(

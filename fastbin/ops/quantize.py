@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastbin.errors import FastbinError, unknown_choice
 from fastbin.ops import rules
-from fastbin.ops.backend import dual_op, uses_kernels, widened
+from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
 from fastbin.ops.bits import apply_mask, pack_mask
 from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE, ZERO, column
 
@@ -110,6 +110,7 @@ class _FakeQuantize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_second_derivative()
         kept, grid = ctx.saved_tensors
         learns = ctx.needs_input_grad[1] and ctx.rule in LEARNED_COLUMN
         gradient, learned = encode_backward(ctx.kernels, upstream, kept, grid, ctx.rule, learns)

@@ -10,6 +10,11 @@ from fastbin.ops.backend import dual_op, widened
 from fastbin.ops.rules import SMALLEST_SCALE, make_grid
 
 
+def merged_range(observed: Tensor) -> Tensor:
+    """A batch's lowest value, highest value and mean magnitude, from their parts."""
+    return torch.stack([observed[0].amin(), observed[1].amax(), observed[2].sum()])
+
+
 @dual_op("ranges", mutates=("state",))
 def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:
     """Move a range towards a batch's, or with momentum 0 widen it to hold the batch.
@@ -17,7 +22,7 @@ def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:
     The first batch sets the range. A batch that is not finite changes nothing.
     """
     old, batches = widened(state[0, :3]), widened(state[0, 3])
-    new = torch.stack([observed[0].amin(), observed[1].amax(), observed[2].sum()]).to(old.dtype)
+    new = merged_range(observed).to(old.dtype)
     if momentum > 0:
         merged = old.lerp(new, momentum)
     else:

@@ -5,9 +5,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fastbin.errors import FastbinError
 from fastbin.ops import rules
-from fastbin.ops.backend import dual_op, uses_kernels, widened
+from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
 
+LONGEST_FILTER = (2**31 - 1) // (255 * 128)
+"""With more weights than this in a filter, an int32 accumulator could overflow."""
 _FLAT = 1e-7  # a filter that varies less than this is constant, and is not rescaled
 
 
@@ -123,11 +126,20 @@ class _QuantizeFilters(torch.autograd.Function):
         return value, codes, scale
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor | None, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_second_derivative()
+        if upstream is None:
+            return (None,) * 4
         weight, settings = ctx.saved_tensors
         return quantize_filters_backward(ctx.kernels, upstream, weight, settings, *ctx.how), None, None, None
 
 
+def check_filter_length(filters: Tensor) -> None:
+    if (length := filters.shape[1:].numel()) > LONGEST_FILTER:
+        raise FastbinError(f"A filter of {length} weights is past the limit of {LONGEST_FILTER}.")
+
+
 def quantize_weight(filters: Tensor, settings: Tensor, how: FilterRule, dtype: torch.dtype) -> QuantizedWeight:
     """Quantize the rows of `filters`. `settings` has one row for all of them, or one for each."""
+    check_filter_length(filters)
     return QuantizedWeight(*_QuantizeFilters.apply(filters, settings, how, dtype))

@@ -78,7 +78,7 @@ class InputQuantizer(Quantizer):
         """How to quantize x. Unless `needs_input`, any tensor of the same shape will do."""
         return Encoding(self.grid(), self.rule)
 
-    def record(self, observed: Tensor) -> None:
+    def record(self, encoding: Encoding, observed: Tensor) -> None:
         """Take note of the range that an encoding asked for."""
 
     def watch(self, x: Tensor) -> None:
@@ -97,7 +97,7 @@ class InputQuantizer(Quantizer):
     def encode(self, prepared: Tensor) -> Encoded:
         encoded = encode_tensor(prepared, self.encoding(prepared))
         if encoded.encoding.observe:
-            self.record(encoded.observed)
+            self.record(encoded.encoding, encoded.observed)
         return encoded
 
     def forward(self, x: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class InputQuantizer(Quantizer):
         encoding = self.encoding(x)
         values, observed = fake_quantize_observing(x, encoding)
         if encoding.observe:
-            self.record(observed)
+            self.record(encoding, observed)
         return values
 
 

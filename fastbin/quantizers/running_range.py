@@ -37,7 +37,7 @@ class RunningRange(nn.Module):
         self.register_buffer("state", torch.tensor([_UNCALIBRATED]))
         # True once the state is known to be set, so that a step need not ask the device.
         self.is_primed = False
-        self._primed_last_pass = False
+        self._primed_last_pass = self._checked = False
 
     @property
     def is_running(self) -> bool:
@@ -74,9 +74,9 @@ class RunningRange(nn.Module):
             self.is_primed = True
 
     def warn_if_unset(self) -> None:
-        if self.is_primed or self.training or torch.compiler.is_compiling() or self.state.is_meta:
+        if self.is_primed or self._checked or self.training or torch.compiler.is_compiling() or self.state.is_meta:
             return
-        self.is_primed = self.is_calibrated
+        self.is_primed, self._checked = self.is_calibrated, True  # once, since it waits for the device
         if not self.is_primed:
             warnings.warn(
                 "A quantized model is evaluated with guessed ranges. Train it, or call fastbin.calibrate.",

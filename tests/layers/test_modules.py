@@ -1,14 +1,19 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from timm import layers as timm_layers
+from timm.models.resnet import BasicBlock
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fastbin
 from fastbin import FastbinError, QuantConv2d, QuantLinear
 from fastbin.layers import quantize_layer
+from fastbin.layers.unit import finish
+from fastbin.ops.conv import Convolved
 
 CONVS = {
     "same": lambda: nn.Conv2d(4, 6, (2, 4), padding="same", dilation=(1, 2)),
@@ -68,6 +73,28 @@ def test_backward_runs_on_the_backend_of_its_forward(device, monkeypatch):
     with fastbin.use_backend("torch"):
         y.sum().backward()
     assert len(launched) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_each_of_several_passes_with_its_own_range(reentrant):
+    stage = nn.Sequential(BasicBlock(4, 4), BasicBlock(4, 4))
+    model = fastbin.quantize(stage, replace(fastbin.get_scheme("w3a3"), overrides={"*": "w3a3"})).double()
+    twin = copy.deepcopy(model)
+    for _ in range(2):
+        views = [(torch.randn(2, 4, 5, 5).double() * gain).requires_grad_() for gain in (1, 4, 2)]
+        sum(checkpoint(model, x, use_reentrant=reentrant).square().sum() for x in views).backward()
+        sum(twin(x).square().sum() for x in views).backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+
+
+def test_what_would_be_silently_wrong_is_refused(backend, device):
+    x = torch.randn(2, 4, 5, 5, device=device, requires_grad=True)
+    with pytest.raises(FastbinError, match="second derivative"):
+        torch.autograd.grad(QuantConv2d(4, 4, 1).to(device)(x).sum(), x, create_graph=True)
+    with pytest.raises(FastbinError, match="does not fit its branch"):
+        finish(Convolved(x[:, :, 1:], None, x), nn.BatchNorm2d(4).to(device), shortcut=x)
+    with pytest.raises(FastbinError, match="past the limit"):
+        QuantLinear(150528, 1, activation=None).to(device)(torch.ones(1, 150528, device=device))
 
 
 def test_bad_arguments_are_named():

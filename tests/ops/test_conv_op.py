@@ -8,10 +8,10 @@ from torch.testing import assert_close
 from fastbin.errors import FastbinError
 from fastbin.ops import accumulate, rules
 from fastbin.ops.backend import use_backend
-from fastbin.ops.conv import LONGEST_FILTER, quantized_conv2d
+from fastbin.ops.conv import quantized_conv2d
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.quantize import Encoding, encode_tensor, fake_quantize
-from fastbin.ops.weights import QuantizedWeight
+from fastbin.ops.weights import LONGEST_FILTER, QuantizedWeight
 from tests.ops.helpers import LAYOUTS, error, grid_for, leaf, on_both_backends
 
 
