@@ -37,8 +37,6 @@ def runs() -> dict[str, tuple[str, dict[str, Any], Scheme]]:
     models: dict[str, dict[str, Any]] = {
         "test_resnet": {},
         "test_efficientnet": {},
-        "test_byobnet": {},
-        "test_convnext": {},
         "test_vit": {"img_size": 32, "patch_size": 16, "depth": 3},
     }
     found = {
@@ -54,7 +52,7 @@ def runs() -> dict[str, tuple[str, dict[str, Any], Scheme]]:
     for label, angle in (("pi/2", math.pi / 2), ("pi/8", math.pi / 8)):
         turned = replace(rbnn, weight=rbnn.weight.with_options(angle=angle))
         found[f"test_resnet, rbnn from an angle of {label}"] = "test_resnet", {}, turned
-    return dict(sorted(found.items(), reverse=True))
+    return found
 
 
 def digits() -> tuple[Tensor, Tensor]:

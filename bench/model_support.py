@@ -112,7 +112,7 @@ def open_closed_gains(model: nn.Module) -> None:
     """Gains that start at or near 0 would hide whole branches from the checks."""
     for name, parameter in model.named_parameters():
         if parameter.abs().amax() < 1e-3 and not name.endswith("bias"):
-            parameter.normal_(std=0.3)
+            parameter.normal_(std=0.3 if parameter.squeeze().dim() < 2 else 0.02)
 
 
 def training_faults(model: nn.Module, images: Tensor) -> list[str]:

@@ -19,6 +19,7 @@ _FUSED_BLOCK: dict[type, type[blocks.ResidualBlock]] = {
     torchvision_resnet.BasicBlock: blocks.BasicBlock,
     torchvision_resnet.Bottleneck: blocks.Bottleneck,
 }
+_STEMS = [["conv1", "bn1", activation, *pool] for activation in ("act1", "relu") for pool in ([], ["maxpool"])]
 
 
 class Formable(nn.Module):
@@ -29,11 +30,7 @@ class Formable(nn.Module):
 
 
 def _is_stage(module: nn.Module) -> bool:
-    return (
-        type(module) is nn.Sequential
-        and len(module) > 0
-        and all(type(block) in _FUSED_BLOCK for block in module)
-    )
+    return type(module) is nn.Sequential and len(module) > 0 and all(type(block) in _FUSED_BLOCK for block in module)
 
 
 def _stages(trunk: nn.Module) -> list[Any]:
@@ -42,7 +39,8 @@ def _stages(trunk: nn.Module) -> list[Any]:
 
 def _is_trunk(module: nn.Module) -> bool:
     """Whether this is a ResNet's stem followed by stages that can all be rebuilt."""
-    if not {"conv1", "bn1", "layer1"} <= dict(module.named_children()).keys():
+    names = [name for name, _ in module.named_children()]
+    if "layer1" not in names or names[: names.index("layer1")] not in _STEMS:
         return False
     return all(_is_stage(stage) or not list(stage.parameters()) for stage in _stages(module))
 
@@ -71,9 +69,7 @@ def formed_layers(model: nn.Module, form: BlockForm) -> set[nn.Module]:
 def stem_layers(model: nn.Module) -> set[nn.Module]:
     """Every layer of a ResNet's stem, which may be several convolutions deep and pool with one more."""
     trunks = filter(_is_trunk, model.modules())
-    parts = [
-        part for trunk in trunks for name, part in trunk.named_children() if name in ("conv1", "maxpool")
-    ]
+    parts = [part for trunk in trunks for name, part in trunk.named_children() if name in ("conv1", "maxpool")]
     return {layer for part in parts for layer in part.modules()}
 
 
@@ -99,9 +95,7 @@ def _skips(block: Any, convs: list[nn.Conv2d], shortcut: str) -> tuple[str | Non
     if len(convs) == 2 and _keeps_shape(convs[1]):
         return BLOCK_INPUT, OWN_INPUT
     resized = None if block.aa is None or type(block.aa) is nn.Identity else convs[-2]
-    return *(
-        OWN_INPUT if _keeps_shape(conv) and conv is not resized else None for conv in convs[:-1]
-    ), BLOCK_INPUT
+    return *(OWN_INPUT if _keeps_shape(conv) and conv is not resized else None for conv in convs[:-1]), BLOCK_INPUT
 
 
 def _rebuild_block(block: Any, scheme: Scheme) -> None:
@@ -109,9 +103,7 @@ def _rebuild_block(block: Any, scheme: Scheme) -> None:
     numbers = range(1, fused.depth + 1)
     if not isinstance(block, timm_resnet.BasicBlock | timm_resnet.Bottleneck):
         for number in numbers:
-            block.add_module(
-                f"act{number}", nn.ReLU(inplace=True) if type(block.relu) is nn.ReLU else block.relu
-            )
+            block.add_module(f"act{number}", nn.ReLU(inplace=True) if type(block.relu) is nn.ReLU else block.relu)
         del block.relu
         block.drop_block = block.aa = block.se = block.drop_path = None
     block.__class__ = fused

@@ -97,11 +97,7 @@ class ResidualBlock(Chained):
             x = fake_quantize(x, grid, self._input_quantizer().rule)
         if self.shortcut_pool is not None:
             x = self.shortcut_pool(x)
-        if (
-            type(self.downsample) is not nn.Sequential
-            or len(self.downsample) < 2
-            or not may_bypass(self.downsample)
-        ):
+        if type(self.downsample) is not nn.Sequential or len(self.downsample) < 2 or not may_bypass(self.downsample):
             return x if self.downsample is None else self.downsample(x)
         *pools, conv, norm = self.downsample
         for pool in pools:
@@ -175,6 +171,4 @@ class ResNet(resnet.ResNet):
             self.add_head_norm()
 
     def add_head_norm(self) -> None:
-        self.head_norm = (
-            nn.BatchNorm1d(self.head_hidden_size).to(next(self.parameters())).train(self.training)
-        )
+        self.head_norm = nn.BatchNorm1d(self.head_hidden_size).to(next(self.parameters())).train(self.training)

@@ -23,9 +23,7 @@ class PaddedShortcut(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         before = self.added_channels // 2
-        return F.pad(
-            x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, before, self.added_channels - before)
-        )
+        return F.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, before, self.added_channels - before))
 
 
 def _cifar_resnet(
@@ -48,9 +46,7 @@ def _cifar_resnet(
     if len(layers) == 3:
         model.layer4 = nn.Sequential()
         for first in (model.layer2[0], model.layer3[0]):
-            first.downsample = PaddedShortcut(
-                first.stride, first.conv2.out_channels - first.conv1.in_channels
-            )
+            first.downsample = PaddedShortcut(first.stride, first.conv2.out_channels - first.conv1.in_channels)
     return model
 
 
@@ -64,27 +60,19 @@ _WIDE = (64, 128, 256, 512)
 
 @register_model
 def resnet20_cifar(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _create(
-        "resnet20_cifar", pretrained, block=BasicBlock, layers=(3, 3, 3), channels=(16, 32, 64), **kwargs
-    )
+    return _create("resnet20_cifar", pretrained, block=BasicBlock, layers=(3, 3, 3), channels=(16, 32, 64), **kwargs)
 
 
 @register_model
 def resnet18_cifar(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _create(
-        "resnet18_cifar", pretrained, block=BasicBlock, layers=(2, 2, 2, 2), channels=_WIDE, **kwargs
-    )
+    return _create("resnet18_cifar", pretrained, block=BasicBlock, layers=(2, 2, 2, 2), channels=_WIDE, **kwargs)
 
 
 @register_model
 def resnet34_cifar(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _create(
-        "resnet34_cifar", pretrained, block=BasicBlock, layers=(3, 4, 6, 3), channels=_WIDE, **kwargs
-    )
+    return _create("resnet34_cifar", pretrained, block=BasicBlock, layers=(3, 4, 6, 3), channels=_WIDE, **kwargs)
 
 
 @register_model
 def resnet50_cifar(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _create(
-        "resnet50_cifar", pretrained, block=Bottleneck, layers=(3, 4, 6, 3), channels=_WIDE, **kwargs
-    )
+    return _create("resnet50_cifar", pretrained, block=Bottleneck, layers=(3, 4, 6, 3), channels=_WIDE, **kwargs)

@@ -28,9 +28,7 @@ def current_plan(model: nn.Module) -> Plan:
     plan = plan_of(model)
     if not plan.layers and any(plan_of(part).layers for part in model.modules()):
         return plan  # its parts were converted one by one, and only its own code can do that again
-    return replace(
-        plan, layers={name: LayerPlan.of(layer) for name, layer in quantized_layers(model).items()}
-    )
+    return replace(plan, layers={name: LayerPlan.of(layer) for name, layer in quantized_layers(model).items()})
 
 
 def check_trainable(model: nn.Module) -> None:

@@ -52,12 +52,6 @@ def create_model(name: str, scheme: str | Scheme = "float", **arguments: Any) ->
             raise
         raise FastbinError(f"Cannot build {name}: {error}.") from error
     if is_registered:
-        kept = {
-            key: value
-            for key, value in arguments.items()
-            if key not in WEIGHT_ARGUMENTS and value is not None
-        }
-        model.fastbin_architecture = Architecture(
-            name, {k: v for k, v in kept.items() if k not in ("device", "dtype")}
-        )
+        kept = {key: value for key, value in arguments.items() if key not in WEIGHT_ARGUMENTS and value is not None}
+        model.fastbin_architecture = Architecture(name, {k: v for k, v in kept.items() if k not in ("device", "dtype")})
     return quantize(model, scheme)

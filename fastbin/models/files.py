@@ -95,10 +95,7 @@ def write_model_file(file: ModelFile, path: str | PathLike[str]) -> None:
         raise FastbinError(f"Metadata and quantizer options must be JSON: {error}.") from error
     tensors = {**file.state, **{_EXTRA_PREFIX + key: tensor for key, tensor in file.extra.items()}}
     # Copies, since safetensors takes neither channels-last nor shared tensors.
-    dense = {
-        key: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, t in tensors.items()
-    }
+    dense = {key: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key, t in tensors.items()}
     write_atomically(path, safetensors.torch.save(dense, {_HEADER_KEY: text}))
 
 
@@ -117,9 +114,7 @@ def read_model_file(source: str | PathLike[str]) -> ModelFile:
     except safetensors.SafetensorError as error:
         raise FastbinError(f"{path} is truncated or is not a safetensors file ({error}).") from error
     extra = {
-        key.removeprefix(_EXTRA_PREFIX): tensors.pop(key)
-        for key in list(tensors)
-        if key.startswith(_EXTRA_PREFIX)
+        key.removeprefix(_EXTRA_PREFIX): tensors.pop(key) for key in list(tensors) if key.startswith(_EXTRA_PREFIX)
     }
     try:
         header = json.loads(text)
@@ -146,14 +141,11 @@ def skeleton(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
     if into is None:
         if file.architecture is None:
             raise FastbinError(
-                "This file holds a model that timm cannot build. "
-                "Pass a float one: fastbin.load(path, into=MyModel())."
+                "This file holds a model that timm cannot build. Pass a float one: fastbin.load(path, into=MyModel())."
             )
         return build(file.architecture, file.plan)
     if missing := file.plan.layers.keys() - dict(into.named_modules()).keys():
-        raise FastbinError(
-            f"The file is of another model: {type(into).__name__} has no layer {min(missing)}."
-        )
+        raise FastbinError(f"The file is of another model: {type(into).__name__} has no layer {min(missing)}.")
     if not quantized_layers(into):
         return apply_plan(into, file.plan)
     # The state shows which quantizers it is for, but not which form the blocks had.
@@ -178,9 +170,7 @@ def _filled(model: nn.Module, file: ModelFile) -> nn.Module:
 def restore(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
     """The file's model. If the file does not fit `into`, that is left as it was."""
     if file.kind != "trainable":
-        raise FastbinError(
-            f"This is a {file.kind} file, which is for inference. Use the run's {RUN_MODEL} here."
-        )
+        raise FastbinError(f"This is a {file.kind} file, which is for inference. Use the run's {RUN_MODEL} here.")
     if into is not None:
         _filled(skeleton(file, copy.deepcopy(into)), file)
         return _filled(skeleton(file, into), file)

@@ -14,9 +14,7 @@ class PlainUnit(Chained, Formable):
 
     gate: nn.Parameter | None
 
-    def __init__(
-        self, inputs: int, outputs: int, stride: int = 1, pool: bool = False, activation: bool = True
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int = 1, pool: bool = False, activation: bool = True) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
         self.pool = nn.MaxPool2d(2) if pool else None
@@ -31,11 +29,7 @@ class PlainUnit(Chained, Formable):
     def take_form(self, form: BlockForm) -> None:
         if self.act is not None:
             self.act = formed_activation(form, self.act, self.conv)
-        if (
-            form.shortcut == "gated"
-            and self.conv.in_channels == self.conv.out_channels
-            and self.conv.stride == (1, 1)
-        ):
+        if form.shortcut == "gated" and self.conv.in_channels == self.conv.out_channels and self.conv.stride == (1, 1):
             self.gate = unit_gate(self.conv)
 
     def run(self, flow: Flow, consumer: nn.Module | None) -> Flow:

@@ -116,9 +116,7 @@ def _fitted(scheme: Scheme, layer: nn.Module, use: LayerUse | None, formed: bool
     if formed:
         return LayerPlan(weight, activation, output_scale)
     bypass = scheme.is_binary and scheme.block.bypass and is_conv and not use.clipped_input
-    has_fixed_threshold = (
-        scheme.is_binary and activation and not INPUT_QUANTIZERS[activation.kind].approximates
-    )
+    has_fixed_threshold = scheme.is_binary and activation and not INPUT_QUANTIZERS[activation.kind].approximates
     if activation and has_fixed_threshold and not use.centred_input:
         activation = activation.with_options(standardize=True)
     is_rescaled = bypass or use.normalized_output

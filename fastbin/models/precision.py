@@ -38,9 +38,7 @@ def _setting(modules: Iterable[nn.Module], attribute: str, value: Any) -> Iterat
             setattr(module, attribute, old)
 
 
-def set_bits(
-    model: nn.Module, weight: int | Tensor | None = None, activation: int | Tensor | None = None
-) -> None:
+def set_bits(model: nn.Module, weight: int | Tensor | None = None, activation: int | Tensor | None = None) -> None:
     """Set the bit widths of a multi-bit model, or of any part of one. None leaves a width as it is.
 
     A tensor is copied on the device, unchecked, so it costs no synchronisation and works in a graph.
@@ -54,18 +52,12 @@ def set_bits(
             continue
         adjustable = [quantizer for quantizer in modules_of(model, kind) if quantizer.adjustable]
         if not adjustable:
-            raise FastbinError(
-                f"The model's {role} have no bit width to set. Convert it with a scheme such as w8a8."
-            )
+            raise FastbinError(f"The model's {role} have no bit width to set. Convert it with a scheme such as w8a8.")
         targets = [quantizer.bits for quantizer in adjustable if not quantizer.spec.pinned]
         changes.append((targets, bits if isinstance(bits, Tensor) else check_bits(bits)))
     for targets, bits in changes:
         if targets:
-            source = (
-                bits.to(targets[0]).reshape(())
-                if isinstance(bits, Tensor)
-                else torch.full_like(targets[0], bits)
-            )
+            source = bits.to(targets[0]).reshape(()) if isinstance(bits, Tensor) else torch.full_like(targets[0], bits)
             torch._foreach_copy_(targets, [source] * len(targets))
     for layer in quantized_layers(model).values():
         if layer.weight_source is not None:

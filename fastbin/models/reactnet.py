@@ -84,15 +84,11 @@ class ReactNet(StagedNet):
             channels *= 2
             units += [ReactUnit(channels, channels, size) for _ in range(depth - 1) for size in (3, 1)]
             self.stages.append(Stage(*units))
-            self.feature_info.append(
-                {"num_chs": channels, "reduction": 2 ** (index + 1), "module": f"stages.{index}"}
-            )
+            self.feature_info.append({"num_chs": channels, "reduction": 2 ** (index + 1), "module": f"stages.{index}"})
         self.num_features = channels
         self.reset_classifier(num_classes, global_pool)
 
 
 @register_model
 def reactnet_a(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build_model_with_cfg(
-        ReactNet, "reactnet_a", pretrained, feature_cfg={"flatten_sequential": True}, **kwargs
-    )
+    return build_model_with_cfg(ReactNet, "reactnet_a", pretrained, feature_cfg={"flatten_sequential": True}, **kwargs)

@@ -54,13 +54,10 @@ class Summary:
         for layer in self.layers:
             macs = "-" if layer.macs is None else f"{layer.macs / 1e6:,.2f}"
             bits = str(layer.weight_bits), str(layer.activation_bits)
-            rows.append(
-                (layer.name, *bits, f"{layer.weights:,}", f"{layer.size / 1024:,.1f}", macs, layer.note)
-            )
+            rows.append((layer.name, *bits, f"{layer.weights:,}", f"{layer.size / 1024:,.1f}", macs, layer.note))
         widths = [max(len(row[index]) for row in rows) for index in range(6)]
         lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:6], widths[1:]), row[6]]).rstrip()
-            for row in rows
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:6], widths[1:]), row[6]]).rstrip() for row in rows
         ]
         quantized = [layer for layer in self.layers if layer.is_quantized]
         count = f"{len(quantized)} of {len(self.layers)} layers quantized"
@@ -86,8 +83,7 @@ def _note(layer: QuantLayer, use: LayerUse | None) -> str:
         "input standardised": inputs is not None and inputs.standardize,
         "bypass": hasattr(layer, "bypass"),
         "unit gain": weights is not None and weights.gain is not None,
-        "not calibrated": inputs is not None
-        and not all(r.is_calibrated for r in modules_of(inputs, RunningRange)),
+        "not calibrated": inputs is not None and not all(r.is_calibrated for r in modules_of(inputs, RunningRange)),
     }
     return ", ".join(note for note, applies in notes.items() if applies)
 

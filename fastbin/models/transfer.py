@@ -71,9 +71,7 @@ def _load_added_state(model: nn.Module, file: ModelFile, float_keys: set[str], w
     model.load_state_dict(saved, strict=False)
 
 
-def open_model(
-    source: str | PathLike[str], scheme: str | Scheme | None = None, **arguments: Any
-) -> nn.Module:
+def open_model(source: str | PathLike[str], scheme: str | Scheme | None = None, **arguments: Any) -> nn.Module:
     """A model to train, from a timm name or from a saved file or run folder.
 
     A name with a tag, such as resnet18.a1_in1k, brings its weights. A saved model is rebuilt with these

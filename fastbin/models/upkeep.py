@@ -26,9 +26,7 @@ def after_step(model: nn.Module) -> None:
     """Keep the latent weights within their bounds (BNN, XNOR). Call it after the optimizer's step."""
     for layer in quantized_layers(model).values():
         if layer.weight_quantizer is not None and layer.weight.requires_grad:
-            layer.weight_quantizer.after_step(
-                layer.weight if layer.weight.dim() == 4 else layer.latent_weight()
-            )
+            layer.weight_quantizer.after_step(layer.weight if layer.weight.dim() == 4 else layer.latent_weight())
 
 
 def regularization(model: nn.Module) -> Tensor | None:
@@ -41,9 +39,7 @@ def regularization(model: nn.Module) -> Tensor | None:
 def no_decay(model: nn.Module) -> set[str]:
     """The names of the parameters to keep out of weight decay: learned steps, clipping levels and gates."""
     exempt = {
-        id(getattr(quantizer, name))
-        for quantizer in modules_of(model, Quantizer)
-        for name in quantizer.undecayed
+        id(getattr(quantizer, name)) for quantizer in modules_of(model, Quantizer) for name in quantizer.undecayed
     }
     return {
         name

@@ -68,9 +68,7 @@ class LsqWeight(WeightQuantizer):
         if not self.range.is_primed:
             # Until training fixes it, the step follows the weights, which may still be replaced.
             magnitude = magnitude.where(self.range.state[:, 3] > 0, measure_range(weight)[2].sum())
-        grid = _lsq_grid(
-            self.bits, torch.ones_like(self.range.is_signed), magnitude, self.step_change, weight.numel()
-        )
+        grid = _lsq_grid(self.bits, torch.ones_like(self.range.is_signed), magnitude, self.step_change, weight.numel())
         with torch.no_grad():
             encoded = encode_tensor(weight, Encoding(grid, "round_lsq"))
         value = fake_quantize(weight, grid, "round_lsq")

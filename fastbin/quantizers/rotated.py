@@ -37,9 +37,7 @@ class RotatedWeight(MagnitudeSignWeight):
         filters = widened(weight).flatten(1)
         centred = filters - filters.mean(1, keepdim=True)
         variance = centred.square().sum(1, keepdim=True) / max(filters.shape[1] - 1, 1)
-        return (centred * variance.where(variance > 1e-14, 1).rsqrt()).view(
-            -1, len(self.left), len(self.right)
-        )
+        return (centred * variance.where(variance > 1e-14, 1).rsqrt()).view(-1, len(self.left), len(self.right))
 
     def quantize(self, weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
         matrices = self._matrices(weight)

@@ -54,9 +54,7 @@ class SignInput(InputQuantizer):
         return widened(self.table)
 
     def start_epoch(self, epoch: float, epochs: float) -> None:
-        _write_schedule(
-            self.table[:, SHARPNESS : GAIN + 1], self.first_sharpness, epoch / epochs, self.least_sharpness
-        )
+        _write_schedule(self.table[:, SHARPNESS : GAIN + 1], self.first_sharpness, epoch / epochs, self.least_sharpness)
 
 
 class ShiftedSignInput(InputQuantizer):

@@ -74,6 +74,4 @@ class Scheme:
 
 def with_specs(fields: dict[str, Any]) -> dict[str, Any]:
     """The same fields, with "weight" and "activation" turned from dicts back into specs."""
-    return fields | {
-        role: fields[role] and QuantizerSpec(**fields[role]) for role in ("weight", "activation")
-    }
+    return fields | {role: fields[role] and QuantizerSpec(**fields[role]) for role in ("weight", "activation")}

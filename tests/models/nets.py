@@ -31,7 +31,7 @@ TINY = {
     "swinv2_tiny_window8_256": _SWIN,
     "beit_base_patch16_224": _VIT,
     "eva02_tiny_patch14_224": _VIT,
-    "mixer_s32_224": {"img_size": 64},
+    "mixer_s32_224": {"img_size": 64, "mlp_ratio": (1 / 16, 1 / 16)},
     "test_nfnet": {},
     "resnet20_cifar": {"width": 0.5},
     "vgg_small": {"width": 1 / 16},
@@ -56,10 +56,10 @@ def loss_of(model, images):
     return F.cross_entropy(model(images), torch.arange(len(images)) % CLASSES)
 
 
-def train(model, steps=2, images=None, lr=3e-3):
+def train(model, steps=2, images=None, groups=None):
     """Adam on one batch. Returns the loss before each step."""
     images = photos() if images is None else images
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr, fused=True)
+    optimizer = torch.optim.Adam(groups or model.parameters(), 3e-3, fused=True)
     losses = []
     for _ in range(steps):
         optimizer.zero_grad()

@@ -11,11 +11,14 @@ from bench.model_support import evaluation_faults, open_closed_gains, training_f
 from fastbin.layers import quantized_layers
 from tests.models.nets import TINY, photos, tiny, train
 
+DEEP = [name for name in TINY if "mobilenet" in name or "efficientnet" in name]
+"""At 32 px their last BatchNorms would see one pixel of each image, which makes the loss a matter of chance."""
+
 
 @cache
 def float_model(name):
     torch.manual_seed(0)
-    model = tiny(name)
+    model = tiny(name, num_classes=100)
     open_closed_gains(model)
     return model
 
@@ -23,7 +26,7 @@ def float_model(name):
 @pytest.mark.parametrize("scheme", ["irnet", "bbg", "w4a4", "lsq-w4a4"])
 @pytest.mark.parametrize("name", TINY)
 def test_a_family_converts_learns_and_saves(name, scheme, tmp_path):
-    images = photos(8, TINY[name].get("img_size", 32))
+    images = photos(8, 64 if name in DEEP else TINY[name].get("img_size", 32))
     model = fastbin.quantize(copy.deepcopy(float_model(name)), scheme, images[:1])
     assert training_faults(model, images) == []
     layers = quantized_layers(model)
@@ -39,8 +42,9 @@ def test_a_family_converts_learns_and_saves(name, scheme, tmp_path):
         "its input is constant",
     }
 
+    # Nothing but the quantized weights may move, each by a small share of its size.
     model.requires_grad_(False)
-    for layer in layers.values():
-        layer.weight.requires_grad_()
-    losses = train(model, 6, images)
-    assert min(losses[-2:]) < losses[0], losses
+    weights = [layer.weight.requires_grad_() for layer in layers.values()]
+    groups = [{"params": [weight], "lr": 0.02 * weight.std().item()} for weight in weights]
+    losses = train(model, 6, images, groups)
+    assert losses[-1] < losses[0], losses

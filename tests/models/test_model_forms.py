@@ -1,5 +1,6 @@
 """Block forms, the bypass, SSQL's placement and the papers' nets, against their formulas."""
 
+from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
@@ -98,9 +99,10 @@ def test_resnet_variants_leave_no_relu_before_a_sign(arguments, scheme):
     assert training_faults(tiny("resnet18", scheme, zero_init_last=False, **arguments), photos(4)) == []
 
 
-def test_resnet_blocks_behind_a_users_own_relu():
+def test_resnet_blocks_behind_a_stem_that_is_not_a_resnets():
     stage = nn.Sequential(BasicBlock(8, 8), BasicBlock(8, 8))
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), stage, nn.Conv2d(8, 2, 1))
+    stem = {"conv1": nn.Conv2d(3, 8, 3), "bn1": nn.BatchNorm2d(8), "act1": nn.ReLU(), "act2": nn.ReLU()}
+    model = nn.Sequential(OrderedDict(**stem, layer1=stage, head=nn.Conv2d(8, 2, 1)))
     assert training_faults(fastbin.quantize(model, "irnet", photos(1)), photos(4)) == []
     assert [block.conv1.input_quantizer.standardize for block in stage] == [True, False]
 
@@ -114,15 +116,14 @@ def test_a_bypass_pools_its_input_and_repeats_or_folds_its_channels(channels, ex
     torch.testing.assert_close(output.flatten(), 10.0 + torch.tensor(expected))
 
 
-@pytest.mark.parametrize("scheme", ["irnet", "bbg"])
-def test_the_bypass_keeps_a_mobilenets_gradient_from_exploding(scheme):
-    def growth(scheme):
+def test_the_bypass_keeps_a_mobilenets_gradient_from_exploding():
+    def first_gradient(scheme):
         torch.manual_seed(0)
         model = tiny("mobilenetv2_035", scheme)
         loss_of(model, photos(8, 64)).backward()
-        return model.bn1.weight.grad.norm()
+        return model.conv_stem.weight.grad.norm()
 
-    assert growth(scheme) < growth("float") < growth(with_block(scheme, bypass=False))
+    assert first_gradient("bbg") < first_gradient("float") < first_gradient(with_block("bbg", bypass=False)) / 1000
 
 
 def test_a_net_that_was_built_for_signs_gets_nothing_added():

@@ -121,9 +121,7 @@ def test_set_bits_on_a_part_and_what_it_refuses():
         fastbin.set_bits(tiny("resnet18", "irnet"), weight=4)
 
 
-@pytest.mark.parametrize(
-    "name", ["resnext50_32x4d", "tf_efficientnet_b0", "beit_base_patch16_224", "test_nfnet"]
-)
+@pytest.mark.parametrize("name", ["resnext50_32x4d", "tf_efficientnet_b0", "beit_base_patch16_224", "test_nfnet"])
 def test_full_precision_is_the_float_model_and_8_bits_come_close(name):
     model, images = trained(name, "float"), photos()
     logits = model.forward_features(images)
