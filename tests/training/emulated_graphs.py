@@ -5,7 +5,7 @@ no trace in the tensors. A replay runs them again and no Python. Reading a tenso
 """
 
 from contextlib import contextmanager, nullcontext
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -63,7 +63,8 @@ class EmulatedGraph(TorchDispatchMode):
 
 @contextmanager
 def _capture(graph, stream, capture_error_mode):
-    with torch.random.fork_rng(devices=[]), graph:
+    unseen_read = AssertionError("tolist cannot be captured")  # it bypasses the dispatcher
+    with torch.random.fork_rng(devices=[]), patch.object(torch.Tensor, "tolist", side_effect=unseen_read), graph:
         yield
     for storage, content in graph.before.values():
         storage.copy_(content)
@@ -84,6 +85,8 @@ def _record_kernels(monkeypatch):
 def emulate(monkeypatch, free_bytes):
     """Put the emulation in the place of torch.cuda's graphs, streams and memory counters."""
     _record_kernels(monkeypatch)
+    # The references take shortcuts on a CPU, where reading a value is free. Call this before eager runs too.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     for name, stand_in in {
         "CUDAGraph": EmulatedGraph,
         "graph": _capture,

@@ -68,8 +68,8 @@ def test_the_whole_step_keeps_the_rules_of_a_graph(name, tmp_path, monkeypatch):
         train_step.graph = GraphedStep(train_step._run, torch.device("cpu"))
         return train_step
 
-    run(CAPTURED[name], tmp_path / "eager", 6)
     emulate(monkeypatch, free_bytes=90)
+    run(CAPTURED[name], tmp_path / "eager", 6)
     monkeypatch.setattr(loop, "TrainStep", with_a_graph)
     assert run(CAPTURED[name], tmp_path / "replayed", 6).graph.replays == 2
     assert_same_run(tmp_path / "replayed", tmp_path / "eager")

@@ -64,8 +64,8 @@ def trajectory(device, graphed, build=toy_model, **settings):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_keeps_the_rules_of_a_graph(case, monkeypatch):
-    eager = trajectory(CPU, False, **CASES[case])
     emulate(monkeypatch, free_bytes=90)
+    eager = trajectory(CPU, False, **CASES[case])
     torch.testing.assert_close(trajectory(CPU, True, **CASES[case]), eager, rtol=0, atol=0, equal_nan=True)
 
 
