@@ -9,9 +9,7 @@ from fastbin.evaluation.monitor import pretrain
 from fastbin.training import run_recipe
 from fastbin.training.pretraining import PRETRAINING_DEMO, PretrainingConfig
 
-DEFAULTS = PretrainingConfig(
-    model="resnet50", epochs=100, batch_size=256, lr=0.05, weight_decay=1e-4, eval_every=5
-)
+DEFAULTS = PretrainingConfig(model="resnet50", epochs=100, batch_size=256, lr=0.05, weight_decay=1e-4, eval_every=5)
 
 
 def paper_defaults(chosen: PretrainingConfig) -> PretrainingConfig:

@@ -29,7 +29,7 @@ def at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def quantize_weight(weight: Tensor, levels: Tensor | float) -> Tensor:
+def quantize_weight(weight: Tensor, levels: Any) -> Tensor:
     """Symmetric and per output channel, with the gradient flowing through the scale; levels is 2^bits - 1."""
     largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
     largest = largest.clamp(min=SMALLEST_SCALE * levels / 2)
@@ -182,9 +182,7 @@ class SSQL(nn.Module):
         if method in ("simsiam", "byol"):
             last = [nn.Linear(width, width, bias=False), nn.BatchNorm1d(width, affine=False)]
             projector = nn.Sequential(*hidden_layer(features, width), *hidden_layer(width, width), *last)
-            self.predictor = nn.Sequential(
-                *hidden_layer(width, predictor_width), nn.Linear(predictor_width, width)
-            )
+            self.predictor = nn.Sequential(*hidden_layer(width, predictor_width), nn.Linear(predictor_width, width))
         else:
             projector = nn.Sequential(
                 nn.Linear(features, width), nn.ReLU(inplace=True), nn.Linear(width, contrastive_dim)

@@ -77,9 +77,7 @@ def _blend(images: Tensor, kinds: Tensor, factors: Tensor) -> Tensor:
     kinds, factors = kinds.view(-1, 1, 1, 1), factors.view(-1, 1, 1, 1)
     greys = grey(images)
     mean = greys.mean((2, 3), keepdim=True)
-    anchor = greys.mul_((1 - factors) * (kinds == SATURATION)).add_(
-        mean * (1 - factors) * (kinds == CONTRAST)
-    )
+    anchor = greys.mul_((1 - factors) * (kinds == SATURATION)).add_(mean * (1 - factors) * (kinds == CONTRAST))
     return torch.addcmul(anchor, images, factors).clamp_(0, 1)
 
 

@@ -23,9 +23,7 @@ class ViewEffects:
 
     def __call__(self, images: Tensor) -> Tensor:
         count, device = len(images), images.device
-        images = jitter_colours(
-            images, draw_jitter(count, self.strength, self.strength / 4, self.jitter, device)
-        )
+        images = jitter_colours(images, draw_jitter(count, self.strength, self.strength / 4, self.jitter, device))
         images = torch.where(chosen(count, self.grey, device).view(-1, 1, 1, 1), grey(images), images)
         if self.blur:
             sigmas = images.new_empty(count).uniform_(*BLUR_SIGMAS)

@@ -76,9 +76,7 @@ class Heads(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
-            return (
-                torch.einsum("bsf,scf->bsc", (features - self.mean) / self.deviation, self.weight) + self.bias
-            )
+            return torch.einsum("bsf,scf->bsc", (features - self.mean) / self.deviation, self.weight) + self.bias
 
     @torch.no_grad()
     def write_into(self, classifier: Any, place: int) -> None:
@@ -108,9 +106,7 @@ class LinearProbes(Objective):
     def forward(self, batch: dict[str, Any]) -> tuple[Tensor, Scalars]:
         logits, labels = self.logits(batch["images"]), batch["labels"]
         # A sum over the settings, so that each head learns as it would alone.
-        loss = (
-            F.cross_entropy(logits.flatten(0, 1), labels.repeat_interleave(logits.shape[1])) * logits.shape[1]
-        )
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.repeat_interleave(logits.shape[1])) * logits.shape[1]
         return loss, {"top1": 100 * (logits[:, 0].argmax(1) == labels).mean(dtype=torch.float32)}
 
     def save(self, path: Path, metadata: Mapping[str, Any]) -> None:
@@ -155,9 +151,7 @@ def linear_sweep(config: LinearConfig) -> Result:
 def _classifier(model: Any) -> nn.Module:
     classifier = model.get_classifier()
     if not isinstance(classifier, nn.Linear | nn.Conv2d) or classifier.bias is None:
-        raise FastbinError(
-            "Linear evaluation needs a model whose classifier is one linear layer with a bias."
-        )
+        raise FastbinError("Linear evaluation needs a model whose classifier is one linear layer with a bias.")
     return classifier
 
 

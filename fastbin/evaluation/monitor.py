@@ -36,14 +36,12 @@ class KnnMonitor:
         with full_precision(task.model) if config.is_ssql else nullcontext():
             bank = Outputs(task.model, self.bank_batches).of_all_ranks(task.process.device)
 
-            def log_votes(images: Tensor) -> Tensor:
-                classes = len(task.dataset.classes)
-                votes = knn_scores(
-                    task.model(images), bank["images"], bank["labels"], classes, config.neighbours
-                )
-                return votes.clamp(min=1e-6).log()
+            def votes(images: Tensor) -> Tensor:
+                features, classes = task.model(images), len(task.dataset.classes)
+                return knn_scores(features, bank["images"], bank["labels"], classes, config.neighbours)
 
-            return evaluate_classifier(log_votes, self.val_batches)
+            scores = evaluate_classifier(votes, self.val_batches)
+        return {name: scores[name] for name in ("top1", "top5", "samples")}
 
 
 def pretrain(config: PretrainingConfig) -> Result:

@@ -126,9 +126,7 @@ class Sweep:
 
     def model_files(self, run: Path) -> dict[str, Path]:
         """Where a run keeps the model of each quantized setting."""
-        return {
-            setting: run / MODELS / f"{setting}.safetensors" for setting in self.names if setting != "float"
-        }
+        return {setting: run / MODELS / f"{setting}.safetensors" for setting in self.names if setting != "float"}
 
     def save(self, setting: str, path: Path, metadata: Mapping[str, Any]) -> None:
         """Write a file that `fastbin.load` turns into the model at this setting."""

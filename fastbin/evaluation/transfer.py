@@ -35,9 +35,7 @@ class TransferConfig(LinearConfig):
         data = self.data or "digits"
         listed = [data] if Path(data).exists() else [source.strip() for source in data.split(",")]
         named: dict[str, str] = {}
-        for source in (
-            name for entry in listed if entry for name in (PAPER_SETS if entry == "paper" else [entry])
-        ):
+        for source in (name for entry in listed if entry for name in (PAPER_SETS if entry == "paper" else [entry])):
             name = re.sub(r"[^\w.]+", "-", Path(source).resolve().name)
             if named.setdefault(name, source) != source:
                 raise FastbinError(f"{named[name]} and {source} would share the output folder {name}.")
@@ -55,11 +53,11 @@ def transfer(config: TransferConfig) -> dict[str, Scores]:
         on_main(lambda source=source: open_dataset(source).name)  # type: ignore[misc]
     rows = {}
     for name, source in sources.items():
-        place = {"data": source, "output": root / name / "linear"}
+        place: dict[str, Any] = {"data": source, "output": root / name / "linear"}
         linear = linear_sweep(LinearConfig(**_settings(config, LinearConfig) | place))
         rows[f"{name}, linear"] = linear.metrics["sweep"]
         if config.finetune_epochs:
-            own = {
+            own: dict[str, Any] = {
                 "model": str(linear.folder),
                 "scheme": FinetuneConfig.scheme,
                 "data": source,

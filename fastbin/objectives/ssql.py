@@ -52,9 +52,7 @@ class Synergy:
             if not bits or not all(1 <= width <= 8 for width in bits):
                 raise FastbinError(f"SSQL needs one or more {kind} bit widths from 1 to 8, not {list(bits)}.")
         if not (self.quantized_prediction or self.quantized_target):
-            raise FastbinError(
-                "With no quantized prediction or target it is the plain method: --scheme float."
-            )
+            raise FastbinError("With no quantized prediction or target it is the plain method: --scheme float.")
 
     def bits(self, seed: int, step: int) -> tuple[int, int]:
         """A step's weight and activation bits: the same on every rank, and after a resume."""
@@ -128,10 +126,14 @@ def _gradients(wanted: bool) -> torch.set_grad_enabled:
 @contextmanager
 def _running_statistics_held(model: nn.Module) -> Iterator[None]:
     norms = [norm for norm in model.modules() if isinstance(norm, _BatchNorm) and norm.track_running_stats]
+    momenta = [norm.momentum for norm in norms]
     for norm in norms:
-        norm.track_running_stats = False
+        if isinstance(norm, nn.SyncBatchNorm):  # under autocast its kernel needs the statistics, for their dtype
+            norm.momentum = 0.0
+        else:
+            norm.track_running_stats = False
     try:
         yield
     finally:
-        for norm in norms:
-            norm.track_running_stats = True
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.track_running_stats, norm.momentum = True, momentum

@@ -131,9 +131,7 @@ class MoCo(Contrastive):
     def remember(self, targets: Tensor) -> None:
         keys = ranks.gather(unit_length(targets[0]))
         if len(keys) > len(self.queue):
-            raise FastbinError(
-                f"MoCo's queue of {len(self.queue)} keys is shorter than a batch of {len(keys)}."
-            )
+            raise FastbinError(f"MoCo's queue of {len(self.queue)} keys is shorter than a batch of {len(keys)}.")
         rows = (self.position + torch.arange(len(keys), device=keys.device)) % len(self.queue)
         self.queue.index_copy_(0, rows, keys)
         self.position.add_(len(keys))

@@ -82,9 +82,7 @@ class PretrainingConfig(ImageConfig):
         return str(self.scheme).lower() == "ssql"
 
     def make_method(self) -> Method:
-        momentum: dict[str, Any] = (
-            {} if self.encoder_momentum is None else {"momentum": self.encoder_momentum}
-        )
+        momentum: dict[str, Any] = {} if self.encoder_momentum is None else {"momentum": self.encoder_momentum}
         temperature: dict[str, Any] = {} if self.temperature is None else {"temperature": self.temperature}
         match self.method:
             case "simsiam":

@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+from timm.layers import convert_sync_batchnorm
 from torch._dynamo.testing import CompileCounter
 
 from bench.peers import ssql as peer
@@ -108,9 +109,7 @@ def test_ablation_switches_choose_the_terms(method, auxiliary, prediction, targe
     torch.testing.assert_close(loss, expected)
     loss.backward()
     expected.backward()
-    torch.testing.assert_close(
-        [p.grad for p in ours.parameters()], [p.grad for p in spelled_out.parameters()]
-    )
+    torch.testing.assert_close([p.grad for p in ours.parameters()], [p.grad for p in spelled_out.parameters()])
 
 
 @pytest.mark.parametrize("method", ["moco", "simclr"])
@@ -119,9 +118,7 @@ def test_contrastive_methods_take_quantized_targets(method, prediction):
     losses = []
     for target in (True, False):
         torch.manual_seed(0)
-        synergy = Synergy(
-            weight_bits=(2,), quantized_target=target, quantized_prediction=prediction or not target
-        )
+        synergy = Synergy(weight_bits=(2,), quantized_target=target, quantized_prediction=prediction or not target)
         objective = SSQL(backbone(), METHODS[method](), synergy)
         objective.start_step(0, 1)
         loss, scalars = objective(views())
@@ -138,6 +135,17 @@ def test_quantized_passes_move_running_statistics_only_on_request(moved, passes)
     objective(views())
     counts = {int(count) for name, count in objective.named_buffers() if name.endswith("batches_tracked")}
     assert counts == {passes}
+
+
+def test_synchronised_norms_keep_their_statistics_in_hand_but_unmoved():
+    ours, batch, tracked = SSQL(one_block(), SimSiam(16, 16)), views(), []
+    synchronised = convert_sync_batchnorm(deepcopy(ours))
+    synchronised.model.bn1.register_forward_pre_hook(lambda norm, _: tracked.append(norm.track_running_stats))
+    ours(batch)
+    synchronised(batch)[0].backward()
+    assert tracked == [True] * 4
+    assert synchronised.model.bn1.momentum == 0.1
+    torch.testing.assert_close(synchronised.model.bn1.running_var, ours.model.bn1.running_var)
 
 
 def test_the_scale_gradient_changes_gradients_only():

@@ -81,9 +81,7 @@ def test_the_backbone_loads_into_plain_timm(pretrained):
 
 @pytest.mark.parametrize("method", ["byol", "moco"])
 def test_a_resumed_run_ends_as_an_unbroken_one(method, tmp_path):
-    config = replace(
-        PRETRAINING, method=method, epochs=2, limit=32, batch_size=16, val_limit=10, eval_every=1
-    )
+    config = replace(PRETRAINING, method=method, epochs=2, limit=32, batch_size=16, val_limit=10, eval_every=1)
     pretrain(replace(config, output=tmp_path / "whole"))
     pretrain(replace(config, output=tmp_path / "broken", max_steps=1))
     pretrain(replace(config, output=tmp_path / "broken", resume=True))
@@ -147,9 +145,7 @@ def test_linear_evaluation_leaves_the_backbone_as_it_was(pretrained, linear):
 def test_a_setting_scores_the_same_alone_as_among_others(pretrained, tmp_path):
     augmented = {"cache_features": False, "standardize": False, "limit": 64}
     alone = linear_sweep(linear_config(pretrained.folder, tmp_path / "a", settings=("2w4a",), **augmented))
-    among = linear_sweep(
-        linear_config(pretrained.folder, tmp_path / "b", settings=("w8a8", "w2a4"), **augmented)
-    )
+    among = linear_sweep(linear_config(pretrained.folder, tmp_path / "b", settings=("w8a8", "w2a4"), **augmented))
     assert alone.metrics["sweep"]["w2a4"] == pytest.approx(among.metrics["sweep"]["w2a4"], rel=1e-4)
 
 
