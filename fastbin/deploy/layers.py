@@ -12,7 +12,7 @@ from fastbin.ops.backend import compute_dtype, uses_kernels
 from fastbin.ops.conv import Convolved
 from fastbin.ops.geometry import is_channels_last
 from fastbin.ops.inference import run_unit, zero_point_terms
-from fastbin.ops.norm import Activation
+from fastbin.ops.norm import Activation, check_unit
 from fastbin.ops.quantize import Encoded, Encoding
 from fastbin.ops.weights import QuantizedWeight
 
@@ -48,6 +48,8 @@ class Product(NamedTuple):
         low, high, slope, offset = epilogue.activation
         own_grid = None if layer.corrections is None else self.encoded.encoding.grid
         size = geometry.output_size(self.x.shape, layer.weight_codes.shape)
+        if epilogue.weight is not None:
+            check_unit((self.x.shape[0], len(layer.weight_codes), *size), len(epilogue.weight), epilogue.shortcut)
         values, codes, scale = run_unit(
             uses_kernels(layer.like), self.encoded.codes, self.encoded.scale, own_grid,
             layer.padding_codes, layer.corrections, layer.weight_codes, weights.scale, weights.zero,

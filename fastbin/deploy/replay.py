@@ -33,7 +33,8 @@ class Replay:
         self._stream = torch.cuda.Stream(self._device)
         self._graphs: dict[Hashable, _Captured] = {}
 
-    @torch.inference_mode()
+    @torch.inference_mode(False)  # the graph's tensors must stay writable for callers in either mode
+    @torch.no_grad()
     def __call__(self, images: Tensor) -> Any:
         key = images.shape, images.dtype
         captured = self._graphs.pop(key, None)

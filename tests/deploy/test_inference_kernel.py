@@ -98,6 +98,13 @@ def test_codes_alone_are_the_same_codes_and_a_nan_reaches_the_output(backend, de
     assert engine.next.convolve(*engine.run(x)).output.isnan().all()
 
 
+def test_a_shortcut_of_another_shape_is_refused(backend, device):
+    unit, x = unit_and_input("zero points and a stride")
+    unit.shortcut = "plain"
+    with pytest.raises(fastbin.FastbinError, match="does not fit its branch"):
+        freeze(unit).to(device).run(x.to(device))
+
+
 @torch.no_grad()
 def test_the_op_passes_opcheck(device):
     unit, x = unit_and_input("zero points and a stride")

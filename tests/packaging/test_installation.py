@@ -81,7 +81,9 @@ def test_a_git_url_installs_every_module_and_nothing_else(repository, tmp_path):
 def test_the_main_job_runs_from_the_wheel(from_wheel, tmp_path):
     launch = [Path(sys.executable).with_name("accelerate"), "launch", "--num_processes", "1"]
     flags = ["--max-steps", "1", "--batch-size", "8", "--val-limit", "10", "--output", "run"]
-    call(*launch, "-m", "fastbin.recipes.cmim_imagenet", *flags, cwd=tmp_path, PYTHONPATH=str(from_wheel))
+    # The bytecode that is left behind shows which copy ran.
+    environment = {"PYTHONPATH": str(from_wheel), "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": ""}
+    call(*launch, "-m", "fastbin.recipes.cmim_imagenet", *flags, cwd=tmp_path, **environment)
     assert json.loads((tmp_path / "run" / "result.json").read_text())["samples"] == 10
     assert list((from_wheel / "fastbin" / "recipes" / "__pycache__").glob("cmim_imagenet*"))
 
