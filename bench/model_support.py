@@ -90,7 +90,7 @@ def small_model(name: str, arguments: dict[str, Any]) -> tuple[nn.Module, Tensor
     """The float model, and two images of the smallest size that it takes."""
     config: Any = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     for side in (*_SMALL_SIDES, config.input_size[-1]):
-        sized = {"img_size": side} if config.fixed_input_size and side in _SMALL_SIDES else {}
+        sized: dict[str, Any] = {"img_size": side} if config.fixed_input_size and side in _SMALL_SIDES else {}
         try:
             model, images = (
                 fastbin.create_model(name, num_classes=10, **sized, **arguments),
@@ -124,7 +124,7 @@ def training_faults(model: nn.Module, images: Tensor) -> list[str]:
     model.train().zero_grad()
     with tap_inputs(layers.values()) as inputs:
         outputs = torch.utils._pytree.tree_leaves(model(images))
-    sum((output * torch.randn_like(output)).mean() for output in outputs if output.requires_grad).backward()
+    torch.autograd.backward([(output * torch.randn_like(output)).mean() for output in outputs if output.requires_grad])
     listed = {row.name for row in fastbin.summary(model, images[:1]).layers if row.is_quantized}
     faults = []
     for (name, layer), seen in zip(layers.items(), inputs, strict=True):

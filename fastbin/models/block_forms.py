@@ -1,6 +1,6 @@
 """Rebuilding a model's blocks in the form that a scheme asks for."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timm.models import resnet as timm_resnet
@@ -132,9 +132,10 @@ def _rebuild_trunk(trunk: Any, form: BlockForm) -> None:
             pool[-1] = activation()
     if type(trunk) is timm_resnet.ResNet:
         trunk.__class__ = blocks.ResNet
-        trunk.head_norm = None
+        fused = cast(blocks.ResNet, trunk)
+        fused.head_norm = None
         if form.head_norm:
-            trunk.add_head_norm()
+            fused.add_head_norm()
 
 
 def apply_block_form(model: nn.Module, scheme: Scheme) -> None:

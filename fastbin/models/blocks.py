@@ -155,7 +155,7 @@ class ResNet(resnet.ResNet):
     def forward_features(self, x: Tensor) -> Tensor:
         if self.grad_checkpointing:
             return super().forward_features(x)
-        stages = [self.layer1, self.layer2, self.layer3, self.layer4]
+        stages: list[Any] = [self.layer1, self.layer2, self.layer3, self.layer4]
         flow = run_stem(x, self.conv1, self.bn1, self.act1, self.maxpool, first_layer(stages[0]))
         return run_chain(flow, stages, None).value
 

@@ -46,12 +46,13 @@ def create_model(name: str, scheme: str | Scheme = "float", **arguments: Any) ->
     if is_registered:
         check_model_name(name)
     try:
-        model = timm.create_model(name, **arguments)
+        model: Any = timm.create_model(name, **arguments)
     except TypeError as error:
         if "keyword argument" not in str(error):
             raise
         raise FastbinError(f"Cannot build {name}: {error}.") from error
     if is_registered:
-        kept = {key: value for key, value in arguments.items() if key not in WEIGHT_ARGUMENTS and value is not None}
-        model.fastbin_architecture = Architecture(name, {k: v for k, v in kept.items() if k not in ("device", "dtype")})
+        left_out = (*WEIGHT_ARGUMENTS, "device", "dtype")
+        kept = {key: value for key, value in arguments.items() if key not in left_out and value is not None}
+        model.fastbin_architecture = Architecture(name, kept)
     return quantize(model, scheme)

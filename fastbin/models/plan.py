@@ -32,9 +32,10 @@ class LayerPlan:
     @classmethod
     def of(cls, layer: QuantLayer) -> "LayerPlan":
         """The plan that would give this layer again."""
-        weight, inputs, scale = layer.weight_quantizer, layer.input_quantizer, layer.output_scale
+        weight, inputs = (None if q is None else q.spec for q in (layer.weight_quantizer, layer.input_quantizer))
+        scale = layer.output_scale
         size = None if scale is None else [len(scale.rows), len(scale.columns)]
-        return cls(weight and weight.spec, inputs and inputs.spec, size, hasattr(layer, "bypass"))
+        return cls(weight, inputs, size, hasattr(layer, "bypass"))
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def make_plan(model: nn.Module, scheme: Scheme, probe: Probe | None) -> Plan:
     for pattern in scheme.overrides:
         if not any(_matches(name, pattern) for name in layers):
             raise unknown_choice("layer", pattern, layers)
-    order = probe.order if probe else list(layers.values())
+    order: list[nn.Module] = probe.order if probe else list(layers.values())
     first, last = _first_layers(model, scheme, order), last_layers(model, order)
     formed = formed_layers(model, scheme.block)
     plan = Plan(scheme, input_shape=probe.shape if probe else None)

@@ -73,7 +73,9 @@ class _Tracker(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
         super().__init__()
-        self.uses = {layer: LayerUse() for layer in model.modules() if isinstance(layer, WEIGHTED)}
+        self.uses: dict[nn.Module, LayerUse] = {
+            layer: LayerUse() for layer in model.modules() if isinstance(layer, WEIGHTED)
+        }
         self.order: list[nn.Module] = []
         self.depth = 0
         self.traces = WeakIdKeyDictionary()

@@ -38,15 +38,15 @@ class Quantizer(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.spec.options.items())
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
-        saved = state.get(prefix + "signature")
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        saved = state_dict.get(prefix + "signature")
         if saved is not None and not self.signature.is_meta and int(saved) != int(self.signature):
             raise FastbinError(
                 f"{prefix[:-1]} is a {self.spec.bits}-bit {self.spec.kind} quantizer, and this state was "
                 "saved from another. Use fastbin.load for the saved scheme, or fastbin.models.open_model "
                 "to change it."
             )
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class InputQuantizer(Quantizer):

@@ -69,7 +69,8 @@ class Scheme:
             pattern: other if isinstance(other, str) else cls.from_dict(other)
             for pattern, other in fields["overrides"].items()
         }
-        return cls(**with_specs(fields) | {"block": BlockForm(**fields["block"]), "overrides": overrides})
+        fields = with_specs(fields) | {"block": BlockForm(**fields["block"]), "overrides": overrides}
+        return cls(**fields)
 
 
 def with_specs(fields: dict[str, Any]) -> dict[str, Any]:
