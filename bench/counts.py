@@ -145,10 +145,15 @@ def count_step(workload: Workload, contender: str, tally: Tally) -> Row:
     module: nn.Module
     if contender == OURS:
         recipe_step = workloads.train_step(workload, CPU, "bf16")
-        module = recipe_step.objective
+        module, optimizer = recipe_step.objective, recipe_step.optimizer
     else:
         module = (workloads.peer_loss if contender == "eager" else workloads.float_loss)(workload)
         plain = PlainStep(module, workload.optimizer, LR, CPU, torch.bfloat16)
+        optimizer = plain.optimizer
+    for weight in module.parameters():
+        weight.grad = torch.zeros_like(weight)
+    optimizer.step()  # its first step makes its state
+    optimizer.zero_grad()
     for part in module.modules():
         if isinstance(part, RunningRange | RunningQuantizer):
             part.is_primed = True

@@ -4,6 +4,7 @@ from bench.report.markdown import grouped, number, paragraphs, provenance, table
 from bench.rows import Row, latest
 
 STAMP = ("table", "hardware", "versions", "commit", "source", "date", "note")
+SMOOTH = ("CMIM", "ReActNet")
 NOTHING = "No measurement is stored."
 
 
@@ -36,7 +37,21 @@ def counts_part(rows: list[Row]) -> str:
     ]
     used = [row for counted in steps.values() for row in counted.values()]
     picture = "![fastbin's counts as shares of the eager peer's](images/counts.png)"
-    return paragraphs(table(lines), text(f"Counted with {provenance(used)}."), picture) if lines else NOTHING
+    summary = f"{_goals_met(steps)} Counted with {provenance(used)}."
+    return paragraphs(table(lines), text(summary), picture) if lines else NOTHING
+
+
+def _goals_met(steps: dict[str, dict[str, Row]]) -> str:
+    def meeting(key: str, other: str, goal: float, smooth_goal: float) -> str:
+        met = [
+            case
+            for case, counted in steps.items()
+            if counted["fastbin"][key] <= (smooth_goal if case.startswith(SMOOTH) else goal) * counted[other][key]
+        ]
+        return f"{len(met)} of {len(steps)}" + (f" ({', '.join(met)})" if met else "")
+
+    saved, peak = meeting("bytes_saved", "float", 0.6, 0.75), meeting("peak_bytes", "eager", 0.5, 0.5)
+    return f"The goal for saved bytes is met by {saved}, and that for the peak by {peak}."
 
 
 def loader_part(rows: list[Row]) -> str:

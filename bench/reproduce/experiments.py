@@ -32,10 +32,11 @@ class Experiment:
 
     def commands(self, label: str, seed: int, size: Size, epochs: int = FULL_EPOCHS) -> list[list[str]]:
         """Each without `python` and `--output`. Pretraining is followed by the linear evaluation of {run}."""
-        script, *own = shlex.split(self.runs[label].replace("{adam_lr}", "0.01" if size == "cpu" else "0.001"))
+        script, *own = shlex.split(self.runs[label])
         shared = self.cpu[0] if size == "cpu" and self.cpu else f"{self.flags} --epochs {epochs}"
         data, seeded = ["--data", "{data}"], ["--seed", str(seed)]
-        training = [script, *data, *shared.split(), *own, *seeded]
+        precision = ["--precision", "bf16"] if size == "cpu" and script != PEER else []  # the peer always takes it
+        training = [script, *data, *shared.split(), *precision, *own, *seeded]
         if script != SSQL:
             return [training]
         return [training, ["recipes/ssql_linear.py", *data, "--model", "{run}", *seeded]]
@@ -57,12 +58,12 @@ _WITH_TEACHER = {
     "irnet + CMIM, teacher form + distillation": f"{CMIM} --teacher {{teacher}}",
 }
 _BBG = {
-    "bbg": f"{BBG} --lr {{adam_lr}}",
-    "bbg, no balancing": f"{BBG} --lr {{adam_lr}} --no-balance",
-    "bbg, no gate": f"{BBG} --lr {{adam_lr}} --gate plain",
+    "bbg": BBG,
+    "bbg, no balancing": f"{BBG} --no-balance",
+    "bbg, no gate": f"{BBG} --gate plain",
 }
-_ADAM = "--optimizer adam --lr {adam_lr} --weight-decay 0 --schedule linear"
-_TINY = "--limit 10000 --batch-size 128 --epochs 8 --image-size 16 --precision bf16"
+_ADAM = "--optimizer adam --lr 0.01 --weight-decay 0 --schedule linear"
+_TINY = "--limit 10000 --batch-size 128 --epochs 8 --image-size 16"
 _TINY_BUDGET = "10,000 images, 8 epochs, 16 px"
 
 
