@@ -71,12 +71,13 @@ def cpu_runner(packed: Path, onnx: Path, size: int) -> Runner:
 
 def compiled_float(name: str) -> Runner:
     """Freezing lets the compiler fold BatchNorm into the weights."""
-    model = timm.create_model(name).eval().to("cuda", torch.bfloat16, memory_format=torch.channels_last)
-    return Replay(torch.compile(model, dynamic=False, options={"freezing": True, "max_autotune": True}))
+    model = timm.create_model(name).eval().to("cuda", torch.bfloat16).to(memory_format=torch.channels_last)
+    model.compile(dynamic=False, options={"freezing": True, "max_autotune": True})
+    return Replay(model)
 
 
 def gpu_runner(packed: Path, size: int) -> Runner:
-    engine = fastbin.load(packed).to("cuda", memory_format=torch.channels_last)
+    engine = fastbin.load(packed).cuda().to(memory_format=torch.channels_last)
     images = torch.randn(CHECKED_IMAGES, 3, size, size, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         with fastbin.use_backend("torch"):

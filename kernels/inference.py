@@ -92,9 +92,10 @@ def run_unit(
     out = allocate(codes, shape, dtype, channels_last) if with_values else None
     next_codes = None if next_grid is None else allocate(codes, shape, torch.int8, channels_last=True)
     next_scale = None if next_grid is None else next_grid.new_empty(1)
+    options |= {"DTYPE": _ROUNDING[dtype], **rule_options(next_grid, next_rule)}
     launch(
         _run_unit, (programs,), *arguments, scale, weight_scale, bias, statistics, norm_weight, norm_bias,
         view(shortcut), gate, slope, offset, low, high, view(out), next_grid, view(next_codes), next_scale,
-        DTYPE=_ROUNDING[dtype], **rule_options(next_grid, next_rule), **options,
+        **options,
     )  # fmt: skip
     return or_empty(out, scale), or_empty(next_codes, scale), or_empty(next_scale, scale)

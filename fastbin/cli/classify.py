@@ -31,7 +31,8 @@ class Classifier:
         self.preprocessing = Preprocessing.for_model(model)
         self.model = model.to(self.device, torch.float32)
         if self.device.type == "cuda":
-            torch.backends.cudnn.allow_tf32 = False  # its rounding would move codes
+            # TF32's rounding would move codes.
+            torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

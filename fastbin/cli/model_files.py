@@ -11,15 +11,15 @@ import fastbin
 from fastbin.cli.opening import is_timm_name, open_trained
 from fastbin.data import Preprocessing
 from fastbin.errors import FastbinError
-from fastbin.models.conversion import plan_of
 from fastbin.models.probe import usual_input_shape
 
 
-def _input_shape(model: nn.Module, image_size: int | None) -> list[int] | None:
-    preprocessing = Preprocessing.for_model(model)
-    size = preprocessing.size if image_size is None else replace(preprocessing, size=image_size).size
-    shape = plan_of(model).input_shape or usual_input_shape(model)
-    return shape and [*shape[:2], size, size]
+def _preprocessing(model: nn.Module, image_size: int | None) -> Preprocessing:
+    """At this size, or else the one that the model was trained at, or else the one that it was built for."""
+    preprocessing, shape = Preprocessing.for_model(model), usual_input_shape(model)
+    if image_size is None and shape and "preprocessing" not in getattr(model, "metadata", {}):
+        image_size = shape[-1]
+    return preprocessing if image_size is None else replace(preprocessing, size=image_size)
 
 
 def summary(
@@ -51,7 +51,8 @@ def summary(
     if hasattr(network, "task"):
         print(f"The backbone of a {network.task} model; its heads are float.")
         network = network.get_submodule("backbone")
-    print(fastbin.summary(network, _input_shape(network, image_size)))
+    size, shape = _preprocessing(network, image_size).size, usual_input_shape(network)
+    print(fastbin.summary(network, shape and [*shape[:2], size, size]))
 
 
 def export(model: Positional[str], output: Positional[Path], image_size: int | None = None, qdq: bool = False) -> None:
@@ -67,8 +68,5 @@ def export(model: Positional[str], output: Positional[Path], image_size: int | N
             faster in ONNX Runtime.
     """
     network = open_trained(model)
-    metadata = {}
-    if image_size is not None:
-        metadata["preprocessing"] = replace(Preprocessing.for_model(network), size=image_size).to_json()
-    fastbin.export(network, output, metadata, qdq=qdq)
+    fastbin.export(network, output, {"preprocessing": _preprocessing(network, image_size).to_json()}, qdq=qdq)
     print(f"Wrote {output} ({output.expanduser().stat().st_size / 1e6:.2f} MB).")

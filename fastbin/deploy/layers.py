@@ -106,15 +106,15 @@ class PackedLayer(QuantLayer):
     def convolve(self, x: Tensor, encoded: Encoded | None = None, *_: Any, **__: Any) -> Convolved:
         if not self.multiplies_integers:
             return super().convolve(x)
-        output, _ = self.product(x, encoded).run(Epilogue())
+        output = self.product(x, encoded).run(Epilogue())[0]
         return Convolved(output if self.output_scale is None else self.output_scale(output), None, x)
 
 
-class PackedConv2d(PackedLayer, QuantConv2d):
+class PackedConv2d(PackedLayer, QuantConv2d):  # type: ignore[override]
     pass
 
 
-class PackedLinear(PackedLayer, QuantLinear):
+class PackedLinear(PackedLayer, QuantLinear):  # type: ignore[override, misc]
     pass
 
 

@@ -104,6 +104,7 @@ def _strip(model: onnx.ModelProto) -> None:
     """The exporter's notes hold stack traces, and with them this machine's paths."""
     graph = model.graph
     del graph.value_info[:]
+    part: Any
     for part in (model, graph, *_all_nodes(graph), *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")

@@ -34,7 +34,7 @@ class GraphWriter:
     def __call__(self, operator: str, *inputs: Value, **attributes: Any) -> str:
         """Add a node, and return the name of its output."""
         name = f"{self.scope}/{operator}_{next(self._numbers)}"
-        self.nodes.append(helper.make_node(operator, map(self.name_of, inputs), [name], name, **attributes))
+        self.nodes.append(helper.make_node(operator, [*map(self.name_of, inputs)], [name], name, **attributes))
         return name
 
     def rename_last(self, name: str) -> None:

@@ -64,7 +64,7 @@ class _MarkedLinear(QuantLinear):
         return output.unflatten(0, x.shape[:3]) if x.dim() == 4 else output
 
 
-class _MarkedPackedLinear(_MarkedLinear, PackedLinear):
+class _MarkedPackedLinear(_MarkedLinear, PackedLinear):  # type: ignore[override, misc]
     pass
 
 
