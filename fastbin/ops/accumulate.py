@@ -30,8 +30,9 @@ def _in_integers(
     codes: Tensor, zero: int, weight_codes: Tensor, factor: Tensor, geometry: Geometry, dtype: torch.dtype
 ) -> Tensor:
     """oneDNN's int8 convolution, about three times as fast as its float32 one. It takes unsigned inputs."""
-    unsigned, options = geometry.evened(codes, zero).view(torch.uint8) ^ 128, geometry.options()
-    packed = torch.ops.onednn.qconv_prepack(weight_codes, factor, 1.0, zero + 128, *options, list(unsigned.shape))
+    unsigned, options = geometry.evened(codes, zero).view(torch.uint8) + 128, geometry.options()
+    # Packing ignores the scales' values, but reads them one by one, so it gets a single one.
+    packed = torch.ops.onednn.qconv_prepack(weight_codes, factor[:1], 1.0, zero + 128, *options, list(unsigned.shape))
     no_zero = torch.zeros(len(factor), dtype=torch.int64)
     return torch.ops.onednn.qconv_pointwise(
         unsigned, 1.0, zero + 128, packed, factor, no_zero, None, *options, 1.0, 0, dtype, "none", [], ""

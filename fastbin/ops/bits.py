@@ -20,7 +20,7 @@ def pack_mask(flags: Tensor) -> Tensor:
         rows = F.pad(rows, (0, -rows.shape[1] % 8))
     # One multiplication gathers eight flag bytes into the top byte of their word.
     words = rows.reshape(-1).view(torch.int64) * 0x0102040810204080
-    return (words >> 56).to(torch.uint8).view(rows.shape[0], rows.shape[1] // 8)
+    return words.view(torch.uint8)[7::8].clone().view(rows.shape[0], rows.shape[1] // 8)
 
 
 def apply_mask(values: Tensor, bits: Tensor) -> Tensor:

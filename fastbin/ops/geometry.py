@@ -39,6 +39,8 @@ class Geometry(NamedTuple):
         return F.conv2d(self.evened(x), weight, bias, *self.options())
 
     def input_gradient(self, upstream: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
+        if self._is_matmul(weight.shape):
+            return (upstream.movedim(1, -1) @ weight.flatten(1)).movedim(-1, 1)
         top, left, bottom, right = self._uneven_padding()
         padded = (shape[0], shape[1], shape[2] + top + bottom, shape[3] + left + right)
         # Never read: it gives the gradient its shape and layout.
@@ -46,8 +48,13 @@ class Geometry(NamedTuple):
         return self._backward(upstream, x, weight, 0)[:, :, top : top + shape[2], left : left + shape[3]]
 
     def weight_gradient(self, upstream: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:
+        if self._is_matmul(shape):
+            return (upstream.movedim(1, -1).flatten(0, 2).T @ x.movedim(1, -1).flatten(0, 2))[:, :, None, None]
         weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         return self._backward(upstream, self.evened(x), weight, 1)
+
+    def _is_matmul(self, weight_shape: Sequence[int]) -> bool:
+        return weight_shape[2] * weight_shape[3] == 1 and self == Geometry()
 
     def _backward(self, upstream: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
         stride, padding, dilation, groups = self.options()

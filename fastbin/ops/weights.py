@@ -8,6 +8,7 @@ from torch import Tensor
 from fastbin.errors import FastbinError
 from fastbin.ops import rules
 from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
+from fastbin.ops.bits import compare
 
 LONGEST_FILTER = (2**31 - 1) // (255 * 128)
 """With more weights than this in a filter, an int32 accumulator could overflow."""
@@ -55,18 +56,16 @@ def _balance(w: Tensor, normalize: str, scaling: str) -> tuple[Tensor, Tensor | 
 
 
 def _round_symmetric(w: Tensor, bits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Codes, scale, where the gradient passes, the weights in steps, and the largest magnitude."""
+    """Codes, scale, the weights in steps, their magnitudes, and the largest of those."""
     half, size = 2.0 ** (bits.to(w.dtype) - 1), w.abs()
     largest = size.amax(1, keepdim=True).maximum(rules.SMALLEST_SCALE * (half - 0.5))
     # The largest weight is a rounding tie. In this order it is exactly one on every backend.
     steps = (w / largest).mul_(half - 0.5)
-    rounded = steps.round()
-    codes, scale = rounded.minimum(half - 1), largest / (half - 0.5)
-    passes = rounded.sub_(codes).neg_().add_(1)
+    codes, scale = steps.minimum(half - 1).round_(), largest / (half - 0.5)
     if not rules.is_readable(half) or [1] in half.tolist():
         codes = torch.where(half == 1, rules.sign(w), codes)
         scale = torch.where(half == 1, size.mean(1, keepdim=True), scale)
-    return codes, scale, passes, steps, largest
+    return codes, scale, steps, size, largest
 
 
 @dual_op("weights")
@@ -93,13 +92,15 @@ def quantize_filters_backward(
 ) -> Tensor:
     w, upstream = widened(weight), widened(upstream)
     if rule == "round":
-        codes, scale, passes, steps, largest = _round_symmetric(w, settings)
-        gradient = passes.mul_(upstream)
+        codes, scale, steps, size, largest = _round_symmetric(w, settings)
+        # Only the largest positive weight rounds out of range, and a sign has no range to leave.
+        limit = torch.where(settings > 1, 2.0 ** (settings - 1) - 0.5, 1).to(w.dtype)
+        gradient = compare(torch.lt, steps, limit).mul_(upstream)
         if scale_gradient:
-            extreme = (w / largest).trunc_()  # the sign of the largest weights, and 0 elsewhere
+            extreme = compare(torch.eq, size, largest)
             total = codes.mul_(upstream).addcmul_(gradient, steps, value=-1).sum(1, keepdim=True)
-            ties = extreme.abs().sum(1, keepdim=True).clamp(min=1)
-            gradient.addcmul_(extreme, total * scale / largest / ties * (settings > 1))
+            share = total * (scale / largest) / largest / extreme.sum(1, keepdim=True).clamp(min=1)
+            gradient.addcmul_(extreme.mul_(w), share * (settings > 1))
         return gradient.to(weight.dtype)
     balanced, deviation, scale = _balance(w, normalize, scaling)
     gradient = rules.through_surrogate(upstream, balanced, settings[:, :1], settings[:, 1:], rule)
