@@ -29,7 +29,15 @@ _LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _count_kernel(counts, anchor_ids, key_ids, batch, negatives, HELD: tl.constexpr, STREAMED: tl.constexpr):
+def _count_kernel(
+    counts: tl.tensor,
+    anchor_ids: tl.tensor,
+    key_ids: tl.tensor,
+    batch: tl.tensor,
+    negatives: tl.tensor,
+    HELD: tl.constexpr,
+    STREAMED: tl.constexpr,
+) -> None:
     held = tl.program_id(0) * HELD + tl.arange(0, HELD)
     own = load_ids(anchor_ids, held, held < batch)
     kept = tl.zeros((HELD, STREAMED), tl.int32)
@@ -41,7 +49,9 @@ def _count_kernel(counts, anchor_ids, key_ids, batch, negatives, HELD: tl.conste
 
 
 @triton.jit
-def _nce_shift(counts, anchor, present, negatives, log_partition):
+def _nce_shift(
+    counts: tl.tensor, anchor: tl.tensor, present: tl.tensor, negatives: tl.tensor, log_partition: tl.tensor
+) -> tl.tensor:
     if counts is not None:
         negatives = tl.load(counts + anchor, present, other=1)
     return tl.cast(log_partition, tl.float32) + tl.log(tl.maximum(negatives, 1).to(tl.float32))
@@ -49,11 +59,28 @@ def _nce_shift(counts, anchor, present, negatives, log_partition):
 
 @triton.jit
 def _stream_kernel(
-    anchors, keys, rows, anchor_ids, key_ids, counts, span_sums, span_peaks, span_pushes,
-    batch, bank_size, negatives, span, log_partition, scale,
-    NCE: tl.constexpr, DTYPE: tl.constexpr, FEATURES: tl.constexpr,
-    HELD: tl.constexpr, STREAMED: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    anchors: tl.tensor,
+    keys: tl.tensor,
+    rows: tl.tensor,
+    anchor_ids: tl.tensor,
+    key_ids: tl.tensor,
+    counts: tl.tensor,
+    span_sums: tl.tensor,
+    span_peaks: tl.tensor,
+    span_pushes: tl.tensor,
+    batch: tl.tensor,
+    bank_size: tl.tensor,
+    negatives: tl.tensor,
+    span: tl.tensor,
+    log_partition: tl.tensor,
+    scale: tl.tensor,
+    NCE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    HELD: tl.constexpr,
+    STREAMED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     group, split = tl.program_id(2).to(tl.int64), tl.program_id(1)
     held = tl.program_id(0) * HELD + tl.arange(0, HELD)
     in_batch = held < batch
@@ -104,10 +131,28 @@ def _stream_kernel(
 
 @triton.jit
 def _merge_kernel(
-    anchors, positives, counts, span_sums, span_peaks, span_pushes,
-    losses, gradients, positive_slopes, shifts, batch, every_anchor, splits, negatives, log_partition, scale,
-    NCE: tl.constexpr, FEATURES: tl.constexpr, HELD: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    anchors: tl.tensor,
+    positives: tl.tensor,
+    counts: tl.tensor,
+    span_sums: tl.tensor,
+    span_peaks: tl.tensor,
+    span_pushes: tl.tensor,
+    losses: tl.tensor,
+    gradients: tl.tensor,
+    positive_slopes: tl.tensor,
+    shifts: tl.tensor,
+    batch: tl.tensor,
+    every_anchor: tl.tensor,
+    splits: tl.tensor,
+    negatives: tl.tensor,
+    log_partition: tl.tensor,
+    scale: tl.tensor,
+    NCE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    HELD: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     held = tl.program_id(0).to(tl.int64) * HELD + tl.arange(0, HELD)
     present = held < every_anchor
     scale = tl.cast(scale, tl.float32)
@@ -147,11 +192,26 @@ def _merge_kernel(
 
 @triton.jit
 def _key_gradient_kernel(
-    loss_gradient, anchors, keys, shifts, anchor_ids, key_ids, span_gradients,
-    batch, negatives, span, group_stride, anchor_stride, scale,
-    NCE: tl.constexpr, DTYPE: tl.constexpr, FEATURES: tl.constexpr,
-    HELD: tl.constexpr, STREAMED: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    loss_gradient: tl.tensor,
+    anchors: tl.tensor,
+    keys: tl.tensor,
+    shifts: tl.tensor,
+    anchor_ids: tl.tensor,
+    key_ids: tl.tensor,
+    span_gradients: tl.tensor,
+    batch: tl.tensor,
+    negatives: tl.tensor,
+    span: tl.tensor,
+    group_stride: tl.tensor,
+    anchor_stride: tl.tensor,
+    scale: tl.tensor,
+    NCE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    HELD: tl.constexpr,
+    STREAMED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     group, split = tl.program_id(2).to(tl.int64), tl.program_id(1)
     held = tl.program_id(0) * HELD + tl.arange(0, HELD)
     present = held < negatives

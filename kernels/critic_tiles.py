@@ -29,9 +29,7 @@ def tile_sizes(held: int, stream: Tensor, dtype: torch.dtype) -> dict[str, int]:
         rows, streamed, warps = 64, 32, 8
     else:
         rows, streamed, warps = (128, 64, 8) if held >= 4096 else (64, 64, 4)
-    stages = (
-        3 if streamed * width * stream.itemsize <= 16384 else 2
-    )  # within gfx942's 64 KiB of shared memory
+    stages = 3 if streamed * width * stream.itemsize <= 16384 else 2  # within gfx942's 64 KiB of shared memory
     return {"HELD": rows, "STREAMED": streamed, "WIDTH": width, "num_warps": warps, "num_stages": stages}
 
 
@@ -43,26 +41,35 @@ def split_stream(length: int, programs: int, step: int) -> tuple[int, int]:
 
 
 @triton.jit
-def load_rows(matrix, rows, present, FEATURES: tl.constexpr, WIDTH: tl.constexpr):
+def load_rows(
+    matrix: tl.tensor, rows: tl.tensor, present: tl.tensor, FEATURES: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     columns = tl.arange(0, WIDTH)[None, :]
     offsets = rows.to(tl.int64)[:, None] * FEATURES + columns
     return tl.load(matrix + offsets, present[:, None] & (columns < FEATURES), other=0.0)
 
 
 @triton.jit
-def store_rows(matrix, rows, present, values, FEATURES: tl.constexpr, WIDTH: tl.constexpr):
+def store_rows(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    values: tl.tensor,
+    FEATURES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     columns = tl.arange(0, WIDTH)[None, :]
     offsets = rows.to(tl.int64)[:, None] * FEATURES + columns
     tl.store(matrix + offsets, values, present[:, None] & (columns < FEATURES))
 
 
 @triton.jit
-def load_ids(ids, rows, present):
+def load_ids(ids: tl.tensor, rows: tl.tensor, present: tl.tensor) -> tl.tensor:
     return tl.load(ids + rows, present, other=0).to(tl.int32)
 
 
 @triton.jit
-def log1p(x):
+def log1p(x: tl.tensor) -> tl.tensor:
     """A Chebyshev fit on [0, 1], with relative error 4e-8. log(1 + x) would lose the many tiny terms."""
     fit = 0.00512610212 * x - 0.0290740646
     fit = fit * x + 0.0775160866
@@ -75,7 +82,7 @@ def log1p(x):
 
 
 @triton.jit
-def softplus_and_sigmoid(scores):
+def softplus_and_sigmoid(scores: tl.tensor) -> tl.tuple:
     """Both functions of `scores * ln 2`, from one exponential. A score of -inf gives two zeros."""
     small = tl.exp2(-tl.abs(scores))
     return tl.maximum(scores, 0.0) * LN_2 + log1p(small), tl.where(scores >= 0, 1.0, small) / (1.0 + small)

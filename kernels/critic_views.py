@@ -14,10 +14,18 @@ from fastbin.kernels.quantize import rule_options
 
 @triton.jit
 def _pool_views(
-    grid, x, quantized_means, real_means, pixel_count, channel_count,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr,
-    BLOCK_PIXELS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    grid: tl.tensor,
+    x: tl.tuple,
+    quantized_means: tl.tensor,
+    real_means: tl.tensor,
+    pixel_count: tl.tensor,
+    channel_count: tl.tensor,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
     image = tl.program_id(0)
     channels = (tl.program_id(1) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
     valid = channels < channel_count
@@ -38,10 +46,21 @@ def _pool_views(
 
 @triton.jit
 def _pool_views_backward(
-    grid, by_quantized, by_real, x, gradient, learned, pixel_count, channel_count,
-    RULE: tl.constexpr, IS_SIGN: tl.constexpr, PER_CHANNEL: tl.constexpr, MASKED: tl.constexpr,
-    BLOCK_PIXELS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    grid: tl.tensor,
+    by_quantized: tl.tensor,
+    by_real: tl.tensor,
+    x: tl.tuple,
+    gradient: tl.tuple,
+    learned: tl.tensor,
+    pixel_count: tl.tensor,
+    channel_count: tl.tensor,
+    RULE: tl.constexpr,
+    IS_SIGN: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    MASKED: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
     image = tl.program_id(0)
     channels = (tl.program_id(1) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
     valid = channels < channel_count
@@ -64,9 +83,7 @@ def _pool_views_backward(
         tl.store(learned + own, tl.sum(share_sums, 0, keep_dims=True), valid)
 
 
-def _launch_per_image(
-    kernel: Any, x: Tensor, grid: Tensor, rule: str, *arguments: Any, **options: Any
-) -> None:
+def _launch_per_image(kernel: Any, x: Tensor, grid: Tensor, rule: str, *arguments: Any, **options: Any) -> None:
     images, channels, pixels = *x.shape[:2], x.shape[2] * x.shape[3]
     block_pixels = tile(pixels, 1, 128)
     block_channels = tile(channels, 8, layout.TILE_ELEMENTS // block_pixels)

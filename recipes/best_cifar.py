@@ -73,6 +73,4 @@ def main(config: BestConfig) -> Result:
 
 
 if __name__ == "__main__":
-    run_recipe(
-        main, BestConfig(), demo=DIGITS_DEMO | {"model": "resnet20_cifar", "image_size": 16, "lr": 1e-2}
-    )
+    run_recipe(main, BestConfig(), demo=DIGITS_DEMO | {"model": "resnet20_cifar", "image_size": 16, "lr": 1e-2})

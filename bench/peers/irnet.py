@@ -80,9 +80,7 @@ class Block(nn.Module):
         if inputs != outputs and padded:
             self.downsample = PaddedShortcut()
         elif inputs != outputs:
-            self.downsample = nn.Sequential(
-                nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs)
-            )
+            self.downsample = nn.Sequential(nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """The output, and the second convolution's input after and before the sign."""
@@ -164,9 +162,7 @@ class CMIM(nn.Module):
             return loss
         with torch.autocast(images.device.type, enabled=False):
             pooled = [pool(tap[side], self.banks.dtype) for side in (0, 1) for tap in taps]
-            anchors = F.normalize(
-                torch.stack([head(x) for head, x in zip(self.heads, pooled, strict=True)]), dim=-1
-            )
+            anchors = F.normalize(torch.stack([head(x) for head, x in zip(self.heads, pooled, strict=True)]), dim=-1)
         others = anchors.detach().roll(len(taps), 0)  # bank g holds the other view of the anchors g
         own = torch.where(self.bank_labels[indices, None] >= 0, self.banks[:, indices], others)
 
@@ -192,9 +188,7 @@ def read_images(folder: Path, limit: int | None) -> tuple[Tensor, Tensor]:
     files = ImageFolder(folder)
     rows, labels = np.random.default_rng(0).permutation(len(files)), np.array(files.targets)
     each = limit and limit // len(files.classes)
-    rows = np.sort(
-        np.concatenate([rows[labels[rows] == label][:each] for label in range(len(files.classes))])
-    )
+    rows = np.sort(np.concatenate([rows[labels[rows] == label][:each] for label in range(len(files.classes))]))
     pixels = torch.from_numpy(np.stack([files[row][0] for row in rows])) / 255
     images = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     return images.permute(0, 3, 1, 2), torch.from_numpy(labels[rows])
@@ -203,9 +197,7 @@ def read_images(folder: Path, limit: int | None) -> tuple[Tensor, Tensor]:
 def pad_crop_flip(images: Tensor) -> Tensor:
     count, _, side, _ = images.shape
     padded = F.pad(images.permute(0, 2, 3, 1), (0, 0, 4, 4, 4, 4))
-    rows, columns = torch.randint(9, (2, count, 1), device=images.device) + torch.arange(
-        side, device=images.device
-    )
+    rows, columns = torch.randint(9, (2, count, 1), device=images.device) + torch.arange(side, device=images.device)
     columns = torch.where(torch.rand(count, 1, device=images.device) < 0.5, columns, columns.flip(1))
     image = torch.arange(count, device=images.device)[:, None, None]
     return padded[image, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
@@ -244,9 +236,7 @@ def train(options: argparse.Namespace) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description="Train IR-Net in plain PyTorch, and print its test accuracy."
-    )
+    parser = argparse.ArgumentParser(description="Train IR-Net in plain PyTorch, and print its test accuracy.")
     parser.add_argument("--data", type=Path, required=True, help="holds train/ and test/ class folders")
     parser.add_argument("--model", choices=NETS, default="resnet20_cifar")
     parser.add_argument("--epochs", type=int, default=400)

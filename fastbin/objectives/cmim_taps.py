@@ -81,9 +81,7 @@ def feature_count(model: nn.Module, example: Tensor) -> int:
     with classifier_inputs(model) as features, full_precision(model):
         probe(model, example)
     if not features:
-        raise FastbinError(
-            f"CMIM cannot read {type(model).__name__}'s features: its classifier is never called."
-        )
+        raise FastbinError(f"CMIM cannot read {type(model).__name__}'s features: its classifier is never called.")
     return features[-1].shape[1]
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbin.errors import FastbinError, unknown_choice
-from fastbin.ops.backend import compute_dtype, dual_op, uses_kernels, widened
+from fastbin.ops.backend import compute_dtype, dual_op, refuse_second_derivative, uses_kernels, widened
 
 CriticForm = Literal["nce", "softmax"]
 MAX_KERNEL_FEATURES = 512
@@ -192,13 +192,12 @@ class _Critic(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         by_anchors, positive_slopes, anchors, *for_keys = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         return (
             gradient[..., None] * by_anchors if wanted[0] else None,
             (gradient * positive_slopes)[..., None] * anchors if wanted[1] else None,
-            critic_key_gradient(ctx.kernels, gradient, anchors, *for_keys, *ctx.options)
-            if wanted[2]
-            else None,
+            critic_key_gradient(ctx.kernels, gradient, anchors, *for_keys, *ctx.options) if wanted[2] else None,
             *(None,) * 6,
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastbin.ops import rules
-from fastbin.ops.backend import dual_op, uses_kernels, widened
+from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
 from fastbin.ops.quantize import grid_gradient
 from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE, ZERO
 
@@ -55,6 +55,7 @@ class _PooledViews(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        refuse_second_derivative()
         x, grid = ctx.saved_tensors
         learns = ctx.needs_input_grad[1] and ctx.rule in LEARNED_COLUMN
         gradient, learned = pool_views_backward(

@@ -29,16 +29,12 @@ every_form = pytest.mark.parametrize("setting", SETTINGS)
 
 def make_teacher():
     size = Preprocessing(size=SIDE)
-    return Teacher(
-        nn.Sequential(nn.Flatten(), nn.Linear(3 * SIDE**2, 10), nn.Tanh(), nn.Linear(10, 3)), size, size
-    )
+    return Teacher(nn.Sequential(nn.Flatten(), nn.Linear(3 * SIDE**2, 10), nn.Tanh(), nn.Linear(10, 3)), size, size)
 
 
 def make_objective(setting, scheme="bnn", **options):
     teacher = make_teacher() if setting == "teacher" else None
-    options = (
-        {"taps": ["*"], "features": 8, "teacher": teacher, "distill_weight": 0} | SETTINGS[setting] | options
-    )
+    options = {"taps": ["*"], "features": 8, "teacher": teacher, "distill_weight": 0} | SETTINGS[setting] | options
     return CMIM(small_net(scheme), EXAMPLE, **options)
 
 
@@ -83,9 +79,7 @@ class Oracle:
             }
             losses = [
                 sum(
-                    self.direction(
-                        embedded[tap, 1 - side], embedded[tap, side], samples, (tap, side), partition
-                    )
+                    self.direction(embedded[tap, 1 - side], embedded[tap, side], samples, (tap, side), partition)
                     for side in (0, 1)
                 )
                 for tap in range(len(pairs))
@@ -132,9 +126,7 @@ def test_loss_and_gradients_follow_the_formulas(setting, critic, leave_out):
         batch = make_batch(indices, torch.float64)
         actual, expected = objective(batch)[0], oracle(batch)
         torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
-        torch.testing.assert_close(
-            gradients(actual, objective), gradients(expected, oracle.copy), rtol=1e-6, atol=1e-6
-        )
+        torch.testing.assert_close(gradients(actual, objective), gradients(expected, oracle.copy), rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("setting", ["banks", "in-batch"])
@@ -164,9 +156,7 @@ def test_fresh_banks_cost_what_the_released_code_reports():
     assert objective(make_batch(range(256)))[1]["cmim"].item() == pytest.approx(2 * 9.7, abs=0.3)
 
 
-@pytest.mark.parametrize(
-    "scheme", ["xnor", "xnorpp", "dorefa", "bireal", "irnet", "rbnn", "reactnet", "bbg", "w1a1"]
-)
+@pytest.mark.parametrize("scheme", ["xnor", "xnorpp", "dorefa", "bireal", "irnet", "rbnn", "reactnet", "bbg", "w1a1"])
 def test_stacks_on_every_binary_scheme(scheme):
     model = fastbin.create_model("resnet20_cifar", scheme=scheme, num_classes=3)
     for form in ("pooled", "literal"):
@@ -218,9 +208,7 @@ def test_distillation_adds_to_any_form_with_one_pass_of_the_teacher(setting):
     passes = []
     objective.teacher.model.register_forward_hook(lambda *_: passes.append(1))
     loss, scalars = objective(make_batch(range(6)))
-    torch.testing.assert_close(
-        loss, scalars["cross_entropy"] + 2 * scalars["distillation"] + scalars["cmim"] / 2
-    )
+    torch.testing.assert_close(loss, scalars["cross_entropy"] + 2 * scalars["distillation"] + scalars["cmim"] / 2)
     assert len(passes) == 1
 
 
@@ -250,9 +238,7 @@ def test_compiles_as_one_graph(setting):
     objective, batch = make_objective(setting), make_batch(range(6))
     twin = copy.deepcopy(objective)
     losses = objective(batch)[0], torch.compile(twin, fullgraph=True, backend="aot_eager")(batch)[0]
-    torch.testing.assert_close(
-        gradients(losses[0], objective), gradients(losses[1], twin), rtol=1e-4, atol=1e-5
-    )
+    torch.testing.assert_close(gradients(losses[0], objective), gradients(losses[1], twin), rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(objective.state_dict(), twin.state_dict())
 
 

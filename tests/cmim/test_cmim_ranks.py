@@ -22,9 +22,7 @@ def gradients_and_banks(options):
     torch.manual_seed(0)
     model = small_net("bnn", norm=lambda channels: nn.GroupNorm(1, channels))
     objective = CMIM(model, torch.zeros(2, 3, SIDE, SIDE), weight=1.0, features=8, **options).double()
-    module = (
-        DistributedDataParallel(objective, broadcast_buffers=False) if dist.is_initialized() else objective
-    )
+    module = DistributedDataParallel(objective, broadcast_buffers=False) if dist.is_initialized() else objective
     for indices in (range(8), range(4, 12)):
         whole = make_batch(indices, torch.float64)
         share = {name: rows.chunk(ranks.world_size())[ranks.rank()] for name, rows in whole.items()}

@@ -84,9 +84,7 @@ def test_the_papers_settings_are_one_flag_and_yield_to_others(recipe, weight, tm
     config = json.loads((tmp_path / "config.json").read_text())
     settings = [config[f"cmim_{name}"] for name in ("weight", "warmup", "taps", "leave_out")]
     assert settings == [weight, 0, ["*"], "class"]
-    loss, cross_entropy, contrastive = (
-        logged(tmp_path, name)[0] for name in ("loss", "cross_entropy", "cmim")
-    )
+    loss, cross_entropy, contrastive = (logged(tmp_path, name)[0] for name in ("loss", "cross_entropy", "cmim"))
     assert loss == pytest.approx(cross_entropy + weight * contrastive)
 
 

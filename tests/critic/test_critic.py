@@ -51,9 +51,7 @@ def assert_matches_formula(tensors, loss=contrastive_loss, **options):
     drawn=st.booleans(),
     key_gradient=st.booleans(),
 )
-def test_any_shape_matches_the_formula(
-    device, groups, batch, keys, features, form, masked, drawn, key_gradient
-):
+def test_any_shape_matches_the_formula(device, groups, batch, keys, features, form, masked, drawn, key_gradient):
     torch.manual_seed(0)
     tensors = embeddings(device, groups, batch, keys, features)
     options = {
@@ -76,9 +74,7 @@ def test_split_streams_merge(backend, device, form, batch, keys):
 
 
 @both_forms
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 def test_kernels_err_no_more_than_twice_pytorch(device, form, dtype):
     tensors = embeddings(device, (), 32, 2048, 128)
     options = {"temperature": 0.1, "form": form, "ids": classes(device, 32, 2048, 10)}
@@ -191,13 +187,9 @@ def test_compiles_as_one_graph(backend, device, form):
 def test_ops_keep_their_contracts(device):
     anchors, positives, keys = embeddings(device)
     ids, options = classes(device, 9, 40), (5.0, True, torch.float32)
-    torch.library.opcheck(
-        torch.ops.fastbin.critic_forward, (anchors, positives, keys, None, *ids, 0.3, *options)
-    )
+    torch.library.opcheck(torch.ops.fastbin.critic_forward, (anchors, positives, keys, None, *ids, 0.3, *options))
     gradient, shift = torch.randn(2, 2, 9, device=device)
-    torch.library.opcheck(
-        torch.ops.fastbin.critic_key_gradient, (gradient, anchors, keys, shift, *ids, *options)
-    )
+    torch.library.opcheck(torch.ops.fastbin.critic_key_gradient, (gradient, anchors, keys, shift, *ids, *options))
 
 
 @pytest.mark.gpu
@@ -232,3 +224,10 @@ def test_bad_arguments_are_named(change, message):
 def test_kernels_refuse_features_past_their_limit(device):
     with use_backend("triton"), pytest.raises(FastbinError, match="up to 512 features"):
         contrastive_loss(*embeddings(device, features=513), temperature=0.1)
+
+
+def test_a_second_derivative_is_refused(backend, device):
+    anchors, positives, keys = embeddings(device)
+    losses = contrastive_loss(anchors.requires_grad_(), positives, keys, temperature=0.1)
+    with pytest.raises(FastbinError, match="no second derivative"):
+        torch.autograd.grad(losses.sum(), anchors, create_graph=True)

@@ -46,14 +46,10 @@ def test_critic_compiles_to_matrix_instructions(target):
 
 @pytest.mark.parametrize("workload", [recipes, other_tiles])
 def test_critic_does_not_spill_on_sm_90(workload):
-    assert not [
-        (kernel.name, kernel.spilled) for kernel in compile_launches(workload, "sm_90") if kernel.spilled
-    ]
+    assert not [(kernel.name, kernel.spilled) for kernel in compile_launches(workload, "sm_90") if kernel.spilled]
 
 
-@pytest.mark.parametrize(
-    ("groups", "batch", "negatives"), [(1, 256, 16384), (6, 256, 4096), (1, 4096, 65536)]
-)
+@pytest.mark.parametrize(("groups", "batch", "negatives"), [(1, 256, 16384), (6, 256, 4096), (1, 4096, 65536)])
 def test_a_batch_gives_every_multiprocessor_of_an_h100_work(groups, batch, negatives):
     sizes = tile_sizes(groups * batch, torch.empty(0, 128), torch.bfloat16)
     tiles = groups * batch // sizes["HELD"]
