@@ -51,6 +51,7 @@ def _machine(machine: Machine) -> Line:
         if "passed" in tests
         else tests.get("error"),
         "Software": provenance(rows),
+        "Tile table": ", ".join(dict.fromkeys(row["tiles"] for row in rows if "tiles" in row)) or None,
     }
 
 
