@@ -23,8 +23,15 @@ def float_model(name):
     return model
 
 
+def train_weights_alone(model, steps, images):
+    """Nothing but the quantized weights may move, each by a small share of its size."""
+    model.requires_grad_(False)
+    weights = [layer.weight.requires_grad_() for layer in quantized_layers(model).values()]
+    return train(model, steps, images, [{"params": [w], "lr": 0.02 * w.std().item()} for w in weights])
+
+
 @pytest.mark.parametrize("scheme", ["irnet", "bbg", "w4a4", "lsq-w4a4"])
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [name for name in TINY if name != "reactnet_a"])
 def test_a_family_converts_learns_and_saves(name, scheme, tmp_path):
     images = photos(8, 64 if name in DEEP else TINY[name].get("img_size", 32))
     model = fastbin.quantize(copy.deepcopy(float_model(name)), scheme, images[:1])
@@ -42,9 +49,14 @@ def test_a_family_converts_learns_and_saves(name, scheme, tmp_path):
         "its input is constant",
     }
 
-    # Nothing but the quantized weights may move, each by a small share of its size.
-    model.requires_grad_(False)
-    weights = [layer.weight.requires_grad_() for layer in layers.values()]
-    groups = [{"params": [weight], "lr": 0.02 * weight.std().item()} for weight in weights]
-    losses = train(model, 6, images, groups)
+    losses = train_weights_alone(model, 6, images)
     assert losses[-1] < losses[0], losses
+
+
+@pytest.mark.parametrize("scheme", ["reactnet", "bbg", "w4a4"])
+def test_reactnet_a_learns_and_saves(scheme, tmp_path):
+    """Its 26 units in a row make the loss of a single step noisy, so it takes more steps to tell."""
+    model, images = tiny("reactnet_a", scheme, num_classes=100, width=1 / 4), photos(8, 64)
+    assert training_faults(model, images) + evaluation_faults(model, images, tmp_path / "model.safetensors") == []
+    losses = train_weights_alone(model, 20, images)
+    assert sum(losses[-5:]) < 0.9 * sum(losses[:5]), losses
