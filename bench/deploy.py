@@ -28,7 +28,13 @@ CHECKED_IMAGES = 8
 class Config:
     """Measure exported models beside float ones."""
 
-    cases: tuple[str, ...] = ("resnet18:w8a8", "resnet18:w4a4", "resnet18:irnet", "resnet50:w8a8")
+    cases: tuple[str, ...] = (
+        "resnet18:w8a8",
+        "resnet18:w4a4",
+        "resnet18:irnet",
+        "resnet50:w8a8",
+        "mobilenetv3_large_100:w8a8",
+    )
     """MODEL:SCHEME."""
     batches: tuple[int, ...] = (1, 256)
     image_size: int = 224

@@ -38,7 +38,7 @@ def settle(model, example):
     for name, parameter in model.named_parameters():
         if name.endswith("quantizer.shift"):
             parameter.normal_(0, 0.2)
-        elif "gate" in name or "output_scale" in name:
+        elif "gate" in name or name.endswith(".clip") or "output_scale" in name:
             parameter.uniform_(0.5, 1.5)
     model.train()
     for _ in range(2):
