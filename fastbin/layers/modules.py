@@ -46,12 +46,12 @@ class QuantConv2d(QuantLayer, nn.Conv2d):
     def geometry(self, x: Tensor) -> Geometry:
         return conv_geometry(self, x)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dim() == 3:
-            return self.forward(x[None])[0]
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() == 3:
+            return self.forward(input[None])[0]
         if self.padding_mode != "zeros":
-            x = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
-        return self.convolve(x).output
+            input = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+        return self.convolve(input).output
 
 
 class QuantStdConv2d(QuantConv2d):
@@ -83,8 +83,8 @@ class QuantLinear(QuantLayer, nn.Linear):
     def float_product(self, x: Tensor, weight: Tensor) -> Tensor:
         return as_images(F.linear(x.flatten(1), weight.flatten(1), self.bias))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.convolve(as_images(x)).output.reshape(*x.shape[:-1], self.out_features)
+    def forward(self, input: Tensor) -> Tensor:
+        return self.convolve(as_images(input)).output.reshape(*input.shape[:-1], self.out_features)
 
 
 _QUANTIZED_CLASS: dict[type, type[QuantLayer]] = {
