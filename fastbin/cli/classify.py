@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from tyro.conf import Positional
 
-from fastbin.cli.opening import choose_device, open_trained
-from fastbin.data import Preprocessing, eval_batches, open_dataset
+from fastbin.cli.opening import choose_device, open_trained, preprocessing_of
+from fastbin.data import eval_batches, open_dataset
+from fastbin.data.catalog import DEFAULT_HELD_OUT
 from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.sources.folders import walk
 from fastbin.errors import FastbinError
@@ -28,7 +29,8 @@ class Classifier:
             raise FastbinError(f"{source} does not say how its images are prepared, so its answers could be wrong.")
         self.source, self.device = source, choose_device(device, model)
         self.classes: list[str] = metadata.get("classes") or []
-        self.preprocessing = Preprocessing.for_model(model)
+        self.held_out_share: float = metadata.get("held_out", {}).get("share", DEFAULT_HELD_OUT)
+        self.preprocessing = preprocessing_of(model)
         self.model = model.to(self.device, torch.float32)
         if self.device.type == "cuda":
             # TF32's rounding would move codes.
@@ -82,9 +84,9 @@ def evaluate(
     Args:
         model: A run folder, a saved, packed or ONNX file, a Hugging Face Hub name, or a pretrained timm name.
         data: Class folders, or anything else that a recipe's --data takes. Classes are matched by name.
-        split: Data without a validation split has the same tenth held out as in training. For a folder of
+        split: Data without a validation split has the same part held out as in training. For a folder of
             test images only, say all.
-        held_out: The --held-out of the run, if it had one.
+        held_out: Score this share of the training split, as a run with --held-out does.
         limit: At most this many images of a split, balanced over the classes.
         batch_size: Images in one pass.
         device: Such as cpu or cuda:1. None takes a GPU if there is one.
@@ -93,8 +95,15 @@ def evaluate(
     """
     _require_positive(batch_size=batch_size, limit=limit)
     classifier = Classifier(model, device)
-    dataset = open_dataset(data, limit=limit, val_limit=limit, held_out=held_out)
+    dataset = open_dataset(
+        data, limit=limit, val_limit=limit, held_out=held_out, default_held_out=classifier.held_out_share
+    )
     assert dataset.val is not None
+    if split == "val" and dataset.holds_out_others(classifier.model):
+        raise FastbinError(
+            f"The run of {model} held out other images than these, so it may have trained on them: the files of "
+            f"{data} or the --held-out share differ. If it trained on none of {data}, add --split all."
+        )
     parts = {"val": [dataset.val], "train": [dataset.train], "all": [dataset.train, dataset.val]}[split]
     scores = [
         evaluate_classifier(

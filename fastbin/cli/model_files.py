@@ -1,25 +1,14 @@
 """`fastbin summary` and `fastbin export`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from timm.models import split_model_name_tag
-from torch import nn
 from tyro.conf import Positional
 
 import fastbin
-from fastbin.cli.opening import is_timm_name, open_trained
-from fastbin.data import Preprocessing
+from fastbin.cli.opening import is_timm_name, open_trained, preprocessing_of
 from fastbin.errors import FastbinError
-from fastbin.models.probe import usual_input_shape
-
-
-def _preprocessing(model: nn.Module, image_size: int | None) -> Preprocessing:
-    """At this size, or else the one that the model was trained at, or else the one that it was built for."""
-    preprocessing, shape = Preprocessing.for_model(model), usual_input_shape(model)
-    if image_size is None and shape and "preprocessing" not in getattr(model, "metadata", {}):
-        image_size = shape[-1]
-    return preprocessing if image_size is None else replace(preprocessing, size=image_size)
+from fastbin.models.probe import probe, usual_input_shape
 
 
 def summary(
@@ -51,7 +40,7 @@ def summary(
     if hasattr(network, "task"):
         print(f"The backbone of a {network.task} model; its heads are float.")
         network = network.get_submodule("backbone")
-    size, shape = _preprocessing(network, image_size).size, usual_input_shape(network)
+    size, shape = preprocessing_of(network, image_size).size, usual_input_shape(network)
     print(fastbin.summary(network, shape and [*shape[:2], size, size]))
 
 
@@ -68,5 +57,11 @@ def export(model: Positional[str], output: Positional[Path], image_size: int | N
             faster in ONNX Runtime.
     """
     network = open_trained(model)
-    fastbin.export(network, output, {"preprocessing": _preprocessing(network, image_size).to_json()}, qdq=qdq)
+    preprocessing = preprocessing_of(network, image_size)
+    if image_size is not None and (shape := usual_input_shape(network)):
+        try:
+            probe(network, [*shape[:2], image_size, image_size])
+        except FastbinError:
+            raise FastbinError(f"{model} does not run at {image_size} px. Try another --image-size.") from None
+    fastbin.export(network, output, {"preprocessing": preprocessing.to_json()}, qdq=qdq)
     print(f"Wrote {output} ({output.expanduser().stat().st_size / 1e6:.2f} MB).")

@@ -1,5 +1,6 @@
 """What the commands' MODEL argument and --device mean."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from fastbin.deploy.files import ONNX_SUFFIX, PACKED_SUFFIX
 from fastbin.errors import FastbinError
 from fastbin.loading import load
 from fastbin.models.factory import check_model_name
+from fastbin.models.probe import usual_input_shape
 from fastbin.training.sources import has_weights, open_source
 
 
@@ -41,6 +43,14 @@ def _pretrained(name: str) -> nn.Module:
     classes = {"classes": imagenet} if model.num_classes == len(imagenet) else {}
     model.metadata = classes | {"preprocessing": Preprocessing.for_model(model).to_json()}  # type: ignore[assignment]
     return model.eval()
+
+
+def preprocessing_of(model: nn.Module, image_size: int | None = None) -> Preprocessing:
+    """At this size, or else the one that the model was trained at, or else the one that it was built for."""
+    preprocessing, shape = Preprocessing.for_model(model), usual_input_shape(model)
+    if image_size is None and shape and "preprocessing" not in getattr(model, "metadata", {}):
+        image_size = shape[-1]
+    return preprocessing if image_size is None else replace(preprocessing, size=image_size)
 
 
 def choose_device(name: str | None, model: nn.Module) -> torch.device:

@@ -25,6 +25,7 @@ def open_dataset(
     limit: int | None = None,
     val_limit: int | None = None,
     held_out: float | None = None,
+    default_held_out: float = DEFAULT_HELD_OUT,
     split_seed: int = 0,
     need_labels: bool = True,
     cache_size: int | None = None,
@@ -35,6 +36,7 @@ def open_dataset(
         source: A folder, an archive or a name; None stands for the bundled digits.
         limit, val_limit: At most so many training and validation images, balanced over the classes.
         held_out: Validate on this share of the training split, leaving the real validation split unseen.
+        default_held_out: The share for data that has no validation split.
         split_seed: Chooses those parts. It is not the run's seed, so that a later run with another seed
             is not scored on images that the model was trained on.
         need_labels: False also accepts images without classes. They have no `val` split.
@@ -44,7 +46,9 @@ def open_dataset(
     dataset = _open("digits" if source is None else os.fspath(source), not need_labels)
     train, val = dataset.train, dataset.val
     if held_out or (val is None and dataset.classes):
-        train, val = train.hold_out(held_out or DEFAULT_HELD_OUT, split_seed)
+        share = held_out or default_held_out
+        train, val = train.hold_out(share, split_seed)
+        dataset = replace(dataset, held_out={"share": share, "digest": val.digest()})
         reason = "" if held_out else f"{dataset.name} has no validation split. "
         announce(f"{reason}Validating on {len(val)} images held out of training (split seed {split_seed}).")
     train = train.limit(limit, split_seed)

@@ -1,10 +1,13 @@
 """Labelled images, and the ways to take a part of them."""
 
+import hashlib
+import os
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -39,6 +42,11 @@ class Split:
 
     def name(self, index: int) -> str:
         return self.source.name(int(self.rows[index]))
+
+    def digest(self) -> str:
+        """Says which images these are. It stays the same when the data is moved or copied."""
+        keys = unicodedata.normalize("NFC", "\0".join(map(self.source.key, self.rows.tolist())))
+        return hashlib.sha256(os.fsencode(keys)).hexdigest()[:16]
 
     @cached_property
     def small_size(self) -> tuple[int, int] | None:
@@ -108,6 +116,13 @@ class Dataset:
     """None only where `open_dataset` was told that none is needed."""
     mirror: bool = True
     """Whether a mirrored image still shows its class. Digits and letters do not."""
+    held_out: dict[str, Any] | None = None
+    """The "share" and "digest" of `val`, before any limit, if it was taken from the training split."""
+
+    def holds_out_others(self, model: nn.Module) -> bool:
+        """Whether the model's run held out other images than this does, and so may have trained on these."""
+        before = getattr(model, "metadata", {}).get("held_out")
+        return bool(before and self.held_out and before["digest"] != self.held_out["digest"])
 
     def preprocessing(self, size: int | None = None, model: nn.Module | None = None) -> Preprocessing:
         """The model's own, except that small images are not cropped and keep their size by default.

@@ -98,11 +98,17 @@ class ImageTask:
         )
         origin = "trained" if has_weights(config.model) else "random"
         say(f"{config.model}: scheme {plan_of(self.model).scheme.name}, from {origin} weights.")
+        if self.knows_classes and data.holds_out_others(self.model):
+            say(
+                f"Warning: {config.model} held out other images. If it was trained on some of these, the scores "
+                "will be too high. A val folder keeps its images when others are added."
+            )
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What the model file needs to classify an image."""
-        return {"classes": list(self.dataset.classes), "preprocessing": self.preprocessing.to_json()}
+        """What the model file needs to classify an image, and to be scored on the same images again."""
+        held_out = {"held_out": self.dataset.held_out} if self.dataset.held_out else {}
+        return {"classes": list(self.dataset.classes), "preprocessing": self.preprocessing.to_json(), **held_out}
 
     def train_batches(self, augmentation: Augmentation | None = None) -> Batches:
         return train_batches(

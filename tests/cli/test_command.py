@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import fastbin
 from fastbin.cli.__main__ import COMMANDS, main
 from fastbin.cli.plot import PLOTS
 from fastbin.data import Preprocessing
+from fastbin.recipes import qat
+from fastbin.training.image_task import ImageTask
+from tests.data.image_sets import class_files, marked, write
 from tests.deploy.trained import METADATA, SHALLOW, trained
 
 CLASSES = METADATA["classes"]
@@ -88,8 +92,9 @@ def test_summary_of_a_name_a_run_and_its_packed_file(run):
     assert run("summary packed.safetensors") == run("summary run")
 
 
-def test_export_can_change_the_image_size(run, tmp_path):
-    assert "MB" in run(f"export run {tmp_path}/large.safetensors --image-size 48")
+@pytest.mark.parametrize("model", ["run", "packed.safetensors"])
+def test_export_can_change_the_image_size(model, run, tmp_path):
+    assert "MB" in run(f"export {model} {tmp_path}/large.safetensors --image-size 48")
     assert Preprocessing.for_model(fastbin.load(tmp_path / "large.safetensors")).size == 48
 
 
@@ -166,3 +171,27 @@ def test_a_model_with_heads_loads_whole_and_is_not_exported_without_them(run, tm
     for command in (f"export {tmp_path} {tmp_path}/m.onnx", f"predict {tmp_path} photos"):
         with pytest.raises(SystemExit, match="segmentation"):
             run(command)
+
+
+def test_eval_scores_the_images_that_the_run_held_out_or_refuses(run, tmp_path, capsys):
+    data = write(tmp_path / "data", class_files("", {"a": 0, "b": 200}, 20))
+    config = qat.QatConfig(model="resnet20_cifar", width=0.25, scheme="float", data=str(data), max_steps=1)
+    trained_run = qat.main(replace(config, held_out=0.05, output=tmp_path / "run"))
+    moved = data.rename(tmp_path / "moved")
+    command = f"eval {trained_run.folder} --data {moved} --json"
+    result = json.loads(run(command))
+    assert (result["samples"], result["loss"]) == (2, pytest.approx(trained_run.metrics["loss"]))
+    write(moved, {"a/new.png": marked(0)})
+    with pytest.raises(SystemExit, match="held out other images"):
+        run(command)
+    assert json.loads(run(f"{command} --split all"))["samples"] == 41
+    ImageTask(replace(config, model=str(trained_run.folder), data=str(moved)))
+    assert "held out other images" in capsys.readouterr().out
+
+
+def test_a_model_of_one_size_is_run_at_it_and_exported_at_no_other(run, tmp_path):
+    model = fastbin.create_model("vit_tiny_patch16_224", img_size=32, depth=1, num_classes=3)
+    fastbin.save(model, tmp_path / "model.safetensors")
+    assert len(run(f"predict {tmp_path} photos").splitlines()) == 24
+    with pytest.raises(SystemExit, match="does not run at 48 px"):
+        run(f"export {tmp_path} {tmp_path}/packed.safetensors --image-size 48")

@@ -23,6 +23,10 @@ class ImageSource(ABC):
     def name(self, row: int) -> str:
         """What messages call this image."""
 
+    def key(self, row: int) -> str:
+        """Tells this image from the source's others, wherever the data is kept."""
+        return str(row)
+
     @abstractmethod
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         """The image, not yet decoded."""
@@ -85,6 +89,9 @@ class FileImages(ImageSource):
 
     def name(self, row: int) -> str:
         return os.path.join(self.folder, self.names[row])
+
+    def key(self, row: int) -> str:
+        return self.names[row]
 
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         path = self.name(row)

@@ -113,6 +113,10 @@ class TarImages(ImageSource):
         tar, member = self.members[row]
         return f"{self.tars[tar].names[member]} in {self.tars[tar].path}"
 
+    def key(self, row: int) -> str:
+        tar, member = self.members[row]
+        return self.tars[tar].names[member]
+
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         tar, member = self.members[row]
         offset, length = self.tars[tar].spans[member]
