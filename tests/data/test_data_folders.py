@@ -139,6 +139,8 @@ def test_a_broken_link_to_validation_images_is_not_overlooked(tmp_path, link):
         (["train/cat/a.png", "train/dog/a.png", "train/b.png"], r"b\.png has no class"),
         (["set/train/cat/a.png", "set/train/dog/a.png"], "has one class, 'set'"),
         (["a/train/cat/a.png", "a/test/cat/a.png", "b/a.png"], "a has splits of its own"),
+        (["training_set/cat/a.png", "test_set/cat/a.png"], "look like splits"),
+        (["seg_train/x/cat/a.png", "seg_test/x/cat/a.png", "seg_pred/a.png"], "look like splits"),
         (["train/images/a.png", "train/masks/a.png"], "data for segmentation"),
         (["trian/cat/a.png", "val/cat/a.png"], "no train folder"),
         (["train/cat/a.png", "Train/cat/a.png"], "both 'Train' and 'train'"),

@@ -85,6 +85,8 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
             f"{train.where} has the folders 'images' and {min(targets)!r}: that is data for segmentation "
             "or depth, not one folder for each class."
         )
+    if val is None:
+        _refuse_splits_as_classes(train)
     loose = train.loose_image()
     if loose or len(set(train.classes)) < 2:
         fault = f"{loose} has no class" if loose else f"{train.where} has one class, {train.classes[0]!r}"
@@ -109,6 +111,23 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
     in_order = sorted(set(train.classes), key=_natural_order)
     classes = tuple(train.classes if train.ordered else in_order)
     return Dataset(name, classes, train.split(classes), None if val is None else val.split(classes))
+
+
+def _refuse_splits_as_classes(listing: Listing) -> None:
+    """`training_set` beside `test_set`, or `seg_train`, `seg_test` and `seg_pred`."""
+
+    def named_after(splits: tuple[str, ...]) -> str | None:
+        word = re.compile(f"(?<![a-z])({'|'.join(splits)})(set|data|images)?(?![a-z])")
+        return next((name for name in listing.classes if word.search(name.lower())), None)
+
+    if len(set(listing.classes) - {NO_CLASS}) > 3:
+        return
+    train, val = named_after(TRAIN_NAMES), named_after((*VALIDATION_NAMES, "eval"))
+    if train and val and train != val:
+        raise FastbinError(
+            f"{train!r} and {val!r} in {listing.where} look like splits, not classes. "
+            "Name them train and val, or make links of those names."
+        )
 
 
 def _natural_order(name: str) -> tuple[list[int | str], str]:
