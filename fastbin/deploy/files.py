@@ -20,11 +20,14 @@ def require_for_onnx(*packages: str) -> None:
         raise FastbinError(f"ONNX needs {' and '.join(missing)}: pip install 'fastbin[onnx]'.")
 
 
-def _refuse_to_lose_training_state(path: Path) -> None:
-    try:
-        kind = read_model_file(path).kind if path.is_file() else PACKED
-    except FastbinError:
+def _refuse_to_lose_weights(path: Path) -> None:
+    """Of safetensors files only an earlier export is replaced, since it can be made again."""
+    if not path.is_file() or path.stat().st_size == 0:
         return
+    try:
+        kind = read_model_file(path).kind
+    except FastbinError:
+        raise FastbinError(f"{path} exists and is no earlier export. Choose another name, or delete it.") from None
     if kind != PACKED:
         raise FastbinError(
             f"{path} is a trainable model, and an export cannot be trained further. Choose another name, or delete it."
@@ -56,10 +59,10 @@ def export(
         raise FastbinError(f"This is a {model.task} model. Only classifiers and backbones can be exported.")
     if getattr(model, "fastbin_kind", None) == "onnx":
         raise FastbinError("An ONNX model cannot be exported again. Start from its run folder or packed file.")
-    _refuse_to_lose_training_state(target)
     if suffix == PACKED_SUFFIX:
         if qdq:
             raise FastbinError(f"The QDQ form is one of ONNX files, and {path} is not one.")
+        _refuse_to_lose_weights(target)
         write_model_file(pack(model, metadata), target)
         return
     require_for_onnx("onnx", "onnxscript")

@@ -123,6 +123,8 @@ def to_onnx(engine: nn.Module, metadata: dict[str, Any], example: Tensor | None,
     model = trace(engine.float(), example.detach().to("cpu", torch.float32))
     _write_out_markers(model.graph, engine, qdq)
     _strip(model)
+    if metadata.get("preprocessing") and example.dim() == 4 and example.shape[2] == example.shape[3]:
+        metadata = metadata | {"preprocessing": metadata["preprocessing"] | {"size": example.shape[3]}}
     helper.set_model_props(model, {ONNX_METADATA_KEY: json.dumps(metadata)})
     onnx.checker.check_model(model)
     return model

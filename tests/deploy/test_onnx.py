@@ -172,3 +172,9 @@ def test_failures_name_their_cause_and_keep_the_old_file(tmp_path):
         fastbin.load(path)
     with pytest.raises(FastbinError, match="no model at"):
         fastbin.load(tmp_path / "missing.onnx")
+
+
+def test_the_saved_preprocessing_has_the_size_of_the_example(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 2, 1))
+    fastbin.export(model, tmp_path / "m.onnx", METADATA, example=images(1, size=24))
+    assert fastbin.load(tmp_path / "m.onnx").metadata["preprocessing"] == METADATA["preprocessing"] | {"size": 24}

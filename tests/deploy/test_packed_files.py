@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import safetensors
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -153,3 +154,11 @@ def test_the_documented_layout_gives_the_weights(tmp_path):
             levels = torch.tensor([stream >> bits * place & 2**bits - 1 for place in range(expected.numel())])
             scale = file.get_tensor(f"{name}.weight_scale").view(-1, 1, 1, 1)
             assert torch.equal((lowest + step * levels).view(expected.shape) * scale, expected)
+
+
+def test_an_export_does_not_replace_plain_weights(tmp_path):
+    path = tmp_path / "backbone.safetensors"
+    safetensors.torch.save_file({"weight": torch.ones(1)}, path)
+    with pytest.raises(fastbin.FastbinError, match="no earlier export"):
+        fastbin.export(trained("irnet"), path)
+    assert list(safetensors.torch.load_file(path)) == ["weight"]
