@@ -22,9 +22,9 @@ MODEL, CHECKPOINT, CURVES = RUN_MODEL, "checkpoint.pt", "curves.png"
 _LOCK = ".lock"
 
 
-def check_output(config: TrainConfig) -> None:
-    """Refuse an `--output` that this run may not use. Writes nothing."""
-    folder = config.output
+def check_output(config: TrainConfig, folder: Path | None = None) -> None:
+    """Refuse a folder, by default `--output`, that this run may not use. Writes nothing."""
+    folder = folder or config.output
     if folder is None:
         return
     if folder.exists() and not folder.is_dir():
@@ -54,7 +54,7 @@ def claim_folder(config: TrainConfig) -> Iterator[Path]:
         except Timeout:
             raise FastbinError(f"{folder} is in use by a run that is still going.") from None
     with lock:
-        check_output(config)
+        check_output(config, folder)
         for unfinished in folder.glob(".writing-*"):  # left by a run that was killed in `write_atomically`
             shutil.rmtree(unfinished, ignore_errors=True)
         if not (folder / CHECKPOINT).exists():

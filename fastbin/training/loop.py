@@ -245,6 +245,7 @@ class _Run:
             "seconds": time.monotonic() - self.started,
             "log_size": self.log.size_to_keep(),
             "data": self._data_size(),
+            "metadata": dict(self.metadata),
         }
         write_checkpoint(self.folder / CHECKPOINT, self.train_step, position)
         (self.folder / RESULT).unlink(missing_ok=True)  # left by --max-steps, and now out of date
@@ -261,6 +262,11 @@ class _Run:
             raise FastbinError(
                 f"Cannot resume {self.folder}: the training data had {position['data']}, "
                 f"and now has {self._data_size()}."
+            )
+        if changed := [key for key, value in position.get("metadata", {}).items() if self.metadata.get(key) != value]:
+            raise FastbinError(
+                f"Cannot resume {self.folder}: the data has changed its {changed[0]}. "
+                "Put renamed or moved images back as they were."
             )
         restore(self.train_step, content)
         self.saved_step = position["step"]

@@ -78,6 +78,8 @@ def run_recipe(
             main(config)
     except FastbinError as error:
         sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError as error:
+        sys.exit(f"error: {error}\nRaise --accumulate, or lower --batch-size or --image-size.")
     except KeyboardInterrupt:
         sys.exit(130)
     if dist.is_available() and dist.is_initialized():

@@ -166,6 +166,16 @@ def test_unreadable_images_are_counted_and_flips_can_be_turned_off(tmp_path):
     assert task.train().metrics["skipped_images"] == 1
 
 
+def test_a_run_is_not_resumed_on_renamed_classes(tmp_path):
+    config = replace(QAT, data=write_classes(tmp_path / "data", "ab", side=8), output=tmp_path / "run", resume=True)
+    qat.main(config)
+    qat.main(config)
+    for split in ("train", "val"):
+        (tmp_path / "data" / split / "a").rename(tmp_path / "data" / split / "c")
+    with pytest.raises(fastbin.FastbinError, match="has changed its classes"):
+        qat.main(config)
+
+
 def test_bbg_learns_the_digits(tmp_path):
     result = bbg_imagenet.main(replace(BBG, epochs=5, width=1.0, eval_every=5, output=tmp_path))
     assert result.metrics["top1"] > 80

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+import torch
 from accelerate.utils import LoggerType
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -65,6 +66,9 @@ def test_runs_without_output_get_new_folders_and_resume_the_matching_one(tmp_pat
     assert train_toy(replace(config, resume=True))[0].folder == first
     with pytest.raises(FastbinError, match="No run under runs/ has these settings"):
         train_toy(replace(config, resume=True, seed=2))
+    (first / "checkpoint.pt").unlink()
+    with pytest.raises(FastbinError, match="its model would be lost"):
+        train_toy(replace(config, resume=True))
 
 
 def test_an_existing_run_or_model_is_never_overwritten(tmp_path):
@@ -175,3 +179,8 @@ def test_defaults_may_follow_other_flags():
     seen = []
     run_recipe(seen.append, ToyConfig(), args=["--optimizer", "adam", "--epochs", "2"], defaults_for=defaults_for)
     assert [(config.optimizer, config.lr, config.epochs) for config in seen] == [("adam", 1e-3, 2)]
+
+
+def test_running_out_of_memory_names_the_flags_that_help():
+    with pytest.raises(SystemExit, match=r"CUDA out of memory\.\sRaise --accumulate"):
+        run_recipe(Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")), ToyConfig(), args=[])
