@@ -44,9 +44,9 @@ class Split:
         return self.source.name(int(self.rows[index]))
 
     def digest(self) -> str:
-        """Says which images these are. It stays the same when the data is moved or copied."""
-        keys = unicodedata.normalize("NFC", "\0".join(map(self.source.key, self.rows.tolist())))
-        return hashlib.sha256(os.fsencode(keys)).hexdigest()[:16]
+        """Says which images these are. It stays the same when the data is moved, copied or put in a tar file."""
+        tails = ("/".join(self.source.key(row).split("/")[-2:]) for row in self.rows.tolist())
+        return hashlib.sha256(os.fsencode(unicodedata.normalize("NFC", "\0".join(tails)))).hexdigest()[:16]
 
     @cached_property
     def small_size(self) -> tuple[int, int] | None:

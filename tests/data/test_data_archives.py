@@ -59,6 +59,11 @@ def test_tars_without_splits_have_a_part_held_out(tmp_path, files):
     assert labelled_reds(dataset, dataset.val) == sorted(REDS.items())
 
 
+def test_a_tar_of_a_folder_holds_out_the_same_images(tmp_path):
+    write(tmp_path, under("set/", TRAIN) | {"set.tar": tarred(under("set/", TRAIN))})
+    assert open_dataset(tmp_path / "set.tar").held_out == open_dataset(tmp_path / "set").held_out is not None
+
+
 @pytest.mark.parametrize("sidecar", ["cls", "json"])
 def test_webdataset_labels_keep_their_numbers(tmp_path, sidecar):
     shards = {"x-train-0.tar": [11, 0], "x-train-1.tar": [2, 11], "x-validation-0.tar": [11, 2]}

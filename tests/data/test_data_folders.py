@@ -74,6 +74,11 @@ def test_clutter_is_neither_image_nor_class(tmp_path, caplog):
     assert not caplog.text
 
 
+def test_a_run_folder_among_the_classes_is_no_class(tmp_path):
+    run = {f"runs/resnet18-1/{name}": marked(0) for name in ("config.json", "metrics.jsonl", "curves.png")}
+    assert open_dataset(write(tmp_path, class_files("", PETS, 2) | run)).classes == tuple(PETS)
+
+
 def test_files_that_are_not_named_as_images_are_counted_aloud(tmp_path, caplog):
     open_dataset(
         write(tmp_path, class_files("train/", PETS, 1) | class_files("val/", PETS, 1) | {"val/cat/raw": b""})

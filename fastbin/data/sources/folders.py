@@ -12,6 +12,7 @@ from fastbin.data.splits import Dataset
 from fastbin.errors import FastbinError
 
 CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "lost+found"})
+RUN_FILES = frozenset({"config.json", "metrics.jsonl"})
 
 
 def is_clutter(name: str) -> bool:
@@ -31,7 +32,10 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
 def walk(folder: str | Path, prefix: str = "", parents: frozenset[str] = frozenset()) -> Iterator[str]:
     """Every file at any depth, relative to `folder`. Links are followed, unless they lead back up."""
     parents |= {os.path.realpath(folder)}
-    for entry in entries(folder):
+    found = entries(folder)
+    if RUN_FILES.issubset(entry.name for entry in found):
+        return  # after `--data .`, runs/ would be a class and its plots the images
+    for entry in found:
         if not entry.is_dir():
             yield prefix + entry.name
         elif not (entry.is_symlink() and _leads_up(entry.path, parents)):
