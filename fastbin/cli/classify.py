@@ -16,6 +16,7 @@ from fastbin.data.catalog import DEFAULT_HELD_OUT
 from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.sources.folders import walk
 from fastbin.errors import FastbinError
+from fastbin.models.probe import usual_input_shape
 from fastbin.training.accuracy import evaluate_classifier
 
 
@@ -27,6 +28,8 @@ class Classifier:
         metadata: dict[str, Any] = getattr(model, "metadata", {})
         if getattr(model, "fastbin_kind", None) == "onnx" and "preprocessing" not in metadata:
             raise FastbinError(f"{source} does not say how its images are prepared, so its answers could be wrong.")
+        if (shape := usual_input_shape(model)) and shape[1] != 3:
+            raise FastbinError(f"{source} does not take RGB images: its input has the shape {shape}.")
         self.source, self.device = source, choose_device(device, model)
         self.classes: list[str] = metadata.get("classes") or []
         self.held_out_share: float = metadata.get("held_out", {}).get("share", DEFAULT_HELD_OUT)

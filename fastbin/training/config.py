@@ -85,6 +85,8 @@ class TrainConfig:
     """Fields that leave the trained model as it is, and so may differ when a run is resumed."""
 
     def __post_init__(self) -> None:
+        if self.output is not None:  # shells leave the ~ of --output=~/run as it is
+            object.__setattr__(self, "output", Path(self.output).expanduser())
         self.require_range("epochs", "lr", "weight_decay", "warmup_epochs", "checkpoint_minutes", low=0)
         self.require_range("seed", "workers", "max_steps", low=0)
         self.require_range("batch_size", "image_size", "accumulate", "eval_every", "log_every", low=1)

@@ -195,3 +195,9 @@ def test_a_model_of_one_size_is_run_at_it_and_exported_at_no_other(run, tmp_path
     assert len(run(f"predict {tmp_path} photos").splitlines()) == 24
     with pytest.raises(SystemExit, match="does not run at 48 px"):
         run(f"export {tmp_path} {tmp_path}/packed.safetensors --image-size 48")
+
+
+def test_a_model_of_grey_images_is_refused(run, tmp_path):
+    fastbin.save(fastbin.create_model("resnet20_cifar", in_chans=1, width=0.25), tmp_path / "model.safetensors")
+    with pytest.raises(SystemExit, match="does not take RGB"):
+        run(f"predict {tmp_path} photos")

@@ -184,3 +184,10 @@ def test_defaults_may_follow_other_flags():
 def test_running_out_of_memory_names_the_flags_that_help():
     with pytest.raises(SystemExit, match=r"CUDA out of memory\.\sRaise --accumulate"):
         run_recipe(Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")), ToyConfig(), args=[])
+
+
+def test_a_tilde_in_the_output_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    seen = []
+    run_recipe(seen.append, ToyConfig(), args=["--output=~/run"])
+    assert seen[0].output == tmp_path / "run"
