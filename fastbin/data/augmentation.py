@@ -39,9 +39,7 @@ class DeviceStage:
     Raw images are (N, 3, H, W), or (N, views, 3, size, size) if the host has cut the random boxes.
     """
 
-    def __init__(
-        self, preprocessing: Preprocessing, augmentation: Augmentation, device: torch.device
-    ) -> None:
+    def __init__(self, preprocessing: Preprocessing, augmentation: Augmentation, device: torch.device) -> None:
         self.preprocessing, self.augmentation = preprocessing, augmentation
         self.normalize = Normalize(preprocessing, device)
 

@@ -73,9 +73,7 @@ def _open(source: str, allow_unlabelled: bool) -> Dataset:
     if name in NAMED_SETS:
         return open_named(name, Path(root).expanduser() if root else None)
     if name in ("imagenet", "imagenet1k"):
-        raise FastbinError(
-            f"There is no folder {source!r}, and ImageNet is not downloaded by name. Pass its path."
-        )
+        raise FastbinError(f"There is no folder {source!r}, and ImageNet is not downloaded by name. Pass its path.")
     if "://" in source:
         raise FastbinError(f"{source} is a URL. Download the data first, and pass its folder.")
     parent = next(folder for folder in path.absolute().parents if os.path.isdir(folder))

@@ -37,12 +37,8 @@ def random_boxes(draws: Tensor, height: int, width: int, area: tuple[float, floa
         (pixels * aspect).sqrt().round().clamp(min=1),
     )
     found, first = ((heights <= height) & (widths <= width)).max(dim=1)
-    tall = torch.where(
-        found, heights.gather(1, first[:, None])[:, 0], min(height, round(width * ASPECT_LIMIT))
-    )
-    wide = torch.where(
-        found, widths.gather(1, first[:, None])[:, 0], min(width, round(height * ASPECT_LIMIT))
-    )
+    tall = torch.where(found, heights.gather(1, first[:, None])[:, 0], min(height, round(width * ASPECT_LIMIT)))
+    wide = torch.where(found, widths.gather(1, first[:, None])[:, 0], min(width, round(height * ASPECT_LIMIT)))
     sizes = torch.stack([tall, wide], 1)
     room = torch.stack([height - tall, width - wide], 1)
     corners = torch.where(found[:, None], draws[:, -2:] * (room + 1), room / 2).floor()

@@ -13,13 +13,10 @@ class ShuffledOrder:
     batch makes the batch smaller. Together the ranks see the same batches whatever their number.
     """
 
-    def __init__(
-        self, samples: int, batch_size: int, *, seed: int = 0, rank: int = 0, world_size: int = 1
-    ) -> None:
+    def __init__(self, samples: int, batch_size: int, *, seed: int = 0, rank: int = 0, world_size: int = 1) -> None:
         if batch_size < 1 or batch_size % world_size:
             raise FastbinError(
-                f"The batch size ({batch_size}) must be a positive multiple of the number of processes "
-                f"({world_size})."
+                f"The batch size ({batch_size}) must be a positive multiple of the number of processes ({world_size})."
             )
         if samples < world_size:
             raise FastbinError(f"{samples} training images are too few for {world_size} processes.")

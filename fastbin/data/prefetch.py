@@ -39,9 +39,7 @@ def job_buffer(*shape: int) -> Tensor:
 class Prefetcher:
     """Runs `load(job)` in workers that last across epochs, and yields the batches in order, on the device."""
 
-    def __init__(
-        self, load: Callable[[Any], Batch], device: torch.device, workers: int | None = None
-    ) -> None:
+    def __init__(self, load: Callable[[Any], Batch], device: torch.device, workers: int | None = None) -> None:
         workers = default_workers() if workers is None else workers
         if workers < 0:
             raise FastbinError(f"The number of workers must not be negative; got {workers}.")

@@ -34,9 +34,7 @@ class Preprocessing:
         if self.interpolation not in INTERPOLATIONS:
             raise unknown_choice("interpolation", self.interpolation, INTERPOLATIONS)
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
-            raise FastbinError(
-                f"Need three means and three positive deviations; got {self.mean}, {self.std}."
-            )
+            raise FastbinError(f"Need three means and three positive deviations; got {self.mean}, {self.std}.")
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"mean": list(self.mean), "std": list(self.std)}

@@ -66,9 +66,7 @@ def with_resized_cache(split: Split, short_side: int, workers: int | None = None
     if source.location is None or split.small_size:
         return split
     path = cache_path(source.location, f"resized-{short_side}-{len(split)}").with_suffix(".pack")
-    stamp = hashlib.sha256(
-        f"{VERSION} {fingerprint(source.files())}".encode() + split.rows.tobytes()
-    ).digest()
+    stamp = hashlib.sha256(f"{VERSION} {fingerprint(source.files())}".encode() + split.rows.tobytes()).digest()
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with FileLock(path.with_suffix(".lock")):  # one rank builds; the others wait
@@ -78,9 +76,7 @@ def with_resized_cache(split: Split, short_side: int, workers: int | None = None
                 _build(path, _Shrinker(source, short_side), split.rows, stamp, workers)
                 resized = ResizedImages(path, source, split.rows, stamp)
     except OSError as error:
-        raise FastbinError(
-            f"Cannot write {path} ({error}). Set FASTBIN_CACHE to a folder with room."
-        ) from None
+        raise FastbinError(f"Cannot write {path} ({error}). Set FASTBIN_CACHE to a folder with room.") from None
     return replace(split, source=resized, rows=np.arange(len(split)))
 
 

@@ -29,9 +29,7 @@ def load_small(split: Split, size: tuple[int, int], fit: Preprocessing | None) -
     pixels = torch.from_numpy(stored)
     if fit is not None and (size != (fit.size, fit.size) or fit.crop < 1):
         pixels = torch.empty(len(split), fit.size, fit.size, 3, dtype=torch.uint8)
-        for fitted, chunk in zip(
-            pixels.split(FIT_CHUNK), torch.from_numpy(stored).split(FIT_CHUNK), strict=True
-        ):
+        for fitted, chunk in zip(pixels.split(FIT_CHUNK), torch.from_numpy(stored).split(FIT_CHUNK), strict=True):
             fitted.copy_(fit.fit(chunk.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
     unreadable = {}
     for index in np.flatnonzero(~usual).tolist():
@@ -69,9 +67,7 @@ def _stored_pixels(split: Split, size: tuple[int, int]) -> tuple[np.ndarray, np.
     return arrays["pixels"][rows], arrays["usual"][rows]
 
 
-def _decode_rows(
-    source: ImageSource, rows: np.ndarray, size: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray]:
+def _decode_rows(source: ImageSource, rows: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     pixels, usual = np.zeros((len(rows), *size, 3), np.uint8), np.zeros(len(rows), bool)
     for index, row in enumerate(rows.tolist()):
         try:

@@ -88,9 +88,7 @@ class Split:
         if len(self) < 2:
             raise FastbinError("One image cannot be split into a training and a validation part.")
         if not held.any():
-            announce(
-                "Every class has a single image: the held-out ones are of classes that are never trained."
-            )
+            announce("Every class has a single image: the held-out ones are of classes that are never trained.")
             held[: min(max(round(share * len(self)), 1), len(self) - 1)] = True
         return self.take(shuffled[~held]), self.take(shuffled[held])
 
@@ -100,9 +98,7 @@ class Split:
         labels = self.labels.numpy()[shuffled] - UNLABELLED
         sizes = np.bincount(labels)
         place = np.empty_like(shuffled)
-        place[np.argsort(labels, kind="stable")] = np.arange(len(self)) - (sizes.cumsum() - sizes).repeat(
-            sizes
-        )
+        place[np.argsort(labels, kind="stable")] = np.arange(len(self)) - (sizes.cumsum() - sizes).repeat(sizes)
         return shuffled, place, sizes[labels]
 
 

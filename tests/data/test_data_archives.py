@@ -17,9 +17,7 @@ def under(prefix, files):
 
 
 def tar_a_class(reds, count):
-    return {
-        f"{name}.tar": tarred({f"{n}.png": marked(red) for n in range(count)}) for name, red in reds.items()
-    }
+    return {f"{name}.tar": tarred({f"{n}.png": marked(red) for n in range(count)}) for name, red in reds.items()}
 
 
 def shard(labels, sidecar="cls"):
@@ -72,9 +70,7 @@ def test_webdataset_labels_keep_their_numbers(tmp_path, sidecar):
     assert len(dataset.classes) == 12
     for split, expected in ((dataset.train, [11, 0, 2, 11]), (dataset.val, [11, 2])):
         batches = evaluation(split, workers=2, batch_size=1)
-        assert (
-            joined(batches, "labels").tolist() == joined(batches, "images")[:, 0, 0, 0].tolist() == expected
-        )
+        assert joined(batches, "labels").tolist() == joined(batches, "images")[:, 0, 0, 0].tolist() == expected
 
 
 def test_an_unpacked_folder_wins_over_the_tar_beside_it(tmp_path):

@@ -79,9 +79,7 @@ def test_shifts_are_every_window_of_the_padded_image():
     image = noise(1, 3, 5, 6)
     padded = F.pad(image[0], (1, 1, 1, 1))
     windows = {padded[:, y : y + 5, x : x + 6].numpy().tobytes() for y in range(3) for x in range(3)}
-    assert {
-        shifted.numpy().tobytes() for shifted in random_shifts(image.expand(200, -1, -1, -1), 1)
-    } == windows
+    assert {shifted.numpy().tobytes() for shifted in random_shifts(image.expand(200, -1, -1, -1), 1)} == windows
 
 
 def test_each_image_is_mirrored_or_not_on_its_own():

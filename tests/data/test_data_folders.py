@@ -16,9 +16,7 @@ PETS = {"cat": 10, "dog": 20, "fox": 30}
     ("train", "val"), [("train", "val"), ("Train", "VALIDATION"), ("TRAIN", "Valid"), ("train", "test")]
 )
 def test_split_folders_in_any_case(tmp_path, train, val):
-    dataset = open_dataset(
-        write(tmp_path, class_files(f"{train}/", PETS, 2) | class_files(f"{val}/", PETS, 1))
-    )
+    dataset = open_dataset(write(tmp_path, class_files(f"{train}/", PETS, 2) | class_files(f"{val}/", PETS, 1)))
     assert len(dataset.train) == 6
     assert labelled_reds(dataset, dataset.val) == sorted(PETS.items())
 
@@ -48,9 +46,7 @@ def test_one_image_a_class_still_opens_and_says_what_the_score_is_worth(tmp_path
 
 
 def test_validation_without_a_class_keeps_the_training_labels(tmp_path):
-    dataset = open_dataset(
-        write(tmp_path, class_files("train/", PETS, 1) | class_files("val/", {"fox": 30}, 1))
-    )
+    dataset = open_dataset(write(tmp_path, class_files("train/", PETS, 1) | class_files("val/", {"fox": 30}, 1)))
     assert dataset.val.labels.tolist() == [2]
 
 
@@ -64,13 +60,9 @@ def test_clutter_is_neither_image_nor_class(tmp_path, caplog):
     ]
     clutter += ["__MACOSX/train/cat/0.png", "train/__MACOSX/0.png", "train/.ipynb_checkpoints/0.png"]
     clutter += ["val/dog/.ipynb_checkpoints/000-checkpoint.png", "train/README.txt"]
-    write(
-        tmp_path, class_files("train/", PETS, 1) | class_files("val/", PETS, 1) | dict.fromkeys(clutter, b"x")
-    )
+    write(tmp_path, class_files("train/", PETS, 1) | class_files("val/", PETS, 1) | dict.fromkeys(clutter, b"x"))
     dataset = open_dataset(tmp_path)
-    assert (
-        labelled_reds(dataset, dataset.train) == labelled_reds(dataset, dataset.val) == sorted(PETS.items())
-    )
+    assert labelled_reds(dataset, dataset.train) == labelled_reds(dataset, dataset.val) == sorted(PETS.items())
     assert not caplog.text
 
 
@@ -80,9 +72,7 @@ def test_a_run_folder_among_the_classes_is_no_class(tmp_path):
 
 
 def test_files_that_are_not_named_as_images_are_counted_aloud(tmp_path, caplog):
-    open_dataset(
-        write(tmp_path, class_files("train/", PETS, 1) | class_files("val/", PETS, 1) | {"val/cat/raw": b""})
-    )
+    open_dataset(write(tmp_path, class_files("train/", PETS, 1) | class_files("val/", PETS, 1) | {"val/cat/raw": b""}))
     assert "Left out 1 files" in caplog.text
     assert "cat/raw" in caplog.text
 
@@ -98,11 +88,7 @@ def test_spaces_and_any_script_in_names(tmp_path):
 
 
 def test_classes_are_in_natural_order_and_may_nest(tmp_path):
-    files = {
-        f"{split}/{name}/images/a.png": marked(0)
-        for split in ("train", "val")
-        for name in ("10", "2", "B", "a")
-    }
+    files = {f"{split}/{name}/images/a.png": marked(0) for split in ("train", "val") for name in ("10", "2", "B", "a")}
     assert open_dataset(write(tmp_path, files)).classes == ("2", "10", "a", "B")
 
 
@@ -120,16 +106,12 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (root / "train/dog/up").symlink_to(root)
     (root / "val").symlink_to(store)
     dataset = open_dataset(root)
-    assert (
-        labelled_reds(dataset, dataset.train) == labelled_reds(dataset, dataset.val) == sorted(PETS.items())
-    )
+    assert labelled_reds(dataset, dataset.train) == labelled_reds(dataset, dataset.val) == sorted(PETS.items())
 
 
 @pytest.mark.parametrize("link", ["val/fox", "val"])
 def test_a_broken_link_to_validation_images_is_not_overlooked(tmp_path, link):
-    write(
-        tmp_path, class_files("train/", PETS, 2) | (class_files("val/", {"cat": 1}, 1) if "/" in link else {})
-    )
+    write(tmp_path, class_files("train/", PETS, 2) | (class_files("val/", {"cat": 1}, 1) if "/" in link else {}))
     (tmp_path / link).symlink_to(tmp_path / "unmounted")
     with pytest.raises(FastbinError, match=f"{link} is a broken link"):
         open_dataset(tmp_path)

@@ -39,9 +39,7 @@ def marked_set(root, size, count=5):
 
 
 def textured_set(root, size, format="PNG"):
-    names = [
-        f"{split}/{name}/{number}.jpg" for split in ("train", "val") for name in REDS for number in range(7)
-    ]
+    names = [f"{split}/{name}/{number}.jpg" for split in ("train", "val") for name in REDS for number in range(7)]
     return write(root, {name: encoded(smooth(*size, seed), format) for seed, name in enumerate(names)})
 
 
@@ -49,9 +47,7 @@ def textured_set(root, size, format="PNG"):
 def reads(monkeypatch):
     """The image files that this process opens."""
     names, original = [], FileImages.open
-    monkeypatch.setattr(
-        FileImages, "open", lambda self, row: names.append(self.name(row)) or original(self, row)
-    )
+    monkeypatch.setattr(FileImages, "open", lambda self, row: names.append(self.name(row)) or original(self, row))
     return names
 
 
@@ -82,9 +78,7 @@ def test_batches_depend_only_on_seed_epoch_and_position(tmp_path, size):
     assert not torch.equal(joined(with_workers, "images", epoch=3), whole)
     assert not torch.equal(joined(training(split, CROPS, batch_size=4, seed=1), "images", epoch=2), whole)
     ranks = [training(split, CROPS, batch_size=4, rank=rank, world_size=2).epoch(2) for rank in range(2)]
-    assert torch.equal(
-        torch.cat([batch["images"] for step in zip(*ranks, strict=True) for batch in step]), whole
-    )
+    assert torch.equal(torch.cat([batch["images"] for step in zip(*ranks, strict=True) for batch in step]), whole)
     assert torch.equal(torch.get_rng_state(), states[0])
     assert pickle.dumps((np.random.get_state(), random.getstate())) == states[1]
 
@@ -99,9 +93,7 @@ def test_views_are_independent_and_come_one_after_the_other(tmp_path, size):
 
 
 @both_paths
-@pytest.mark.parametrize(
-    "preprocessing", [Preprocessing(16, 1.0), Preprocessing(8, 1.0), Preprocessing(24, 0.8)]
-)
+@pytest.mark.parametrize("preprocessing", [Preprocessing(16, 1.0), Preprocessing(8, 1.0), Preprocessing(24, 0.8)])
 def test_evaluation_equals_reading_each_file_also_with_mixed_sizes(tmp_path, size, preprocessing):
     write(textured_set(tmp_path, size), {"val/b/odd.jpg": encoded(smooth(333, 150), "JPEG")})
     split = open_dataset(tmp_path).val
@@ -111,9 +103,7 @@ def test_evaluation_equals_reading_each_file_also_with_mixed_sizes(tmp_path, siz
 
 
 def test_one_odd_size_among_small_images_still_trains(tmp_path):
-    split = open_dataset(
-        write(marked_set(tmp_path, SMALL), {"train/b/odd.png": marked(1, 99, (40, 9))})
-    ).train
+    split = open_dataset(write(marked_set(tmp_path, SMALL), {"train/b/odd.png": marked(1, 99, (40, 9))})).train
     for augmentation in (CROPS, Augmentation(shift=1)):
         assert 99 in joined(training(split, augmentation), "images")
 

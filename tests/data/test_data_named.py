@@ -72,14 +72,10 @@ def test_an_altered_cifar_file_is_not_unpickled(tmp_path, python_cifar, file):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_binary_cifar_100_has_the_fine_labels(tmp_path, packed):
-    records = b"".join(
-        bytes([7, fine]) + planes.tobytes() for fine, planes in zip([1, 0], PLANES, strict=True)
-    )
+    records = b"".join(bytes([7, fine]) + planes.tobytes() for fine, planes in zip([1, 0], PLANES, strict=True))
     files = {"train.bin": records, "test.bin": records, "fine_label_names.txt": b"apple\nbee\n\n"}
     files = {f"cifar-100-binary/{name}": content for name, content in files.items()}
-    dataset = open_dataset(
-        write(tmp_path, {"cifar-100-binary.tar.gz": tarred(files, "w:gz")} if packed else files)
-    )
+    dataset = open_dataset(write(tmp_path, {"cifar-100-binary.tar.gz": tarred(files, "w:gz")} if packed else files))
     assert (dataset.classes, dataset.val.labels.tolist()) == (("apple", "bee"), [1, 0])
     assert np.array_equal(stored_images(dataset.train), PLANES)
     with pytest.raises(FastbinError, match="incomplete or damaged"):
@@ -139,9 +135,7 @@ def test_dtd_trains_on_train_and_val(tmp_path):
 
 
 def test_flowers(tmp_path, monkeypatch):
-    folder = write(
-        tmp_path / "flowers-102", images(*(f"jpg/image_{number:05}.jpg" for number in range(1, 7)))
-    )
+    folder = write(tmp_path / "flowers-102", images(*(f"jpg/image_{number:05}.jpg" for number in range(1, 7))))
     savemat(folder / "setid.mat", {"trnid": [1, 2], "valid": [3, 4], "tstid": [5, 6]})
     savemat(folder / "imagelabels.mat", {"labels": [1, 2, 1, 2, 102, 1]})
     monkeypatch.setattr(datasets.Flowers102, "_check_integrity", lambda self: True)
@@ -152,9 +146,7 @@ def test_flowers(tmp_path, monkeypatch):
 
 def test_caltech_trains_on_thirty_a_class_and_has_no_background(tmp_path):
     counts = {"ant": 31, "BACKGROUND_Google": 40, "cup": 33}
-    files = {
-        f"{name}/image_{n:04}.jpg": marked(count) for name, count in counts.items() for n in range(count)
-    }
+    files = {f"{name}/image_{n:04}.jpg": marked(count) for name, count in counts.items() for n in range(count)}
     write(tmp_path / "caltech101/101_ObjectCategories", files)
     dataset = open_dataset(f"caltech101:{tmp_path}")
     assert labelled_reds(dataset, dataset.train) == [("ant", 31)] * 30 + [("cup", 33)] * 30
@@ -183,9 +175,7 @@ def test_bundled_digits_have_a_fixed_held_out_part():
     digits = open_dataset()
     assert (len(digits.train), len(digits.val), digits.preprocessing().size) == (1438, 359, 8)
     assert not set(digits.train.rows) & set(digits.val.rows)
-    train, val = (
-        torch.from_numpy(stored_images(split, 8)).flatten(1).float() for split in (digits.train, digits.val)
-    )
+    train, val = (torch.from_numpy(stored_images(split, 8)).flatten(1).float() for split in (digits.train, digits.val))
     assert train.max() == 255
     assert (digits.train.labels[torch.cdist(val, train).argmin(1)] == digits.val.labels).float().mean() > 0.97
 

@@ -62,9 +62,7 @@ def from_torchvision(name: str, root: Path, download: bool = False) -> Dataset:
 
 
 def _read_python(name: str, path: Path) -> Dataset:
-    refusal = FastbinError(
-        f"{path} does not match the official checksums, so it is not unpickled. Download it again."
-    )
+    refusal = FastbinError(f"{path} does not match the official checksums, so it is not unpickled. Download it again.")
     try:
         if path.is_dir():
             return from_torchvision(name, path.parent)

@@ -66,9 +66,7 @@ def list_images(folder: Path) -> Listing:
             else:
                 _refuse_broken_link(folder / name)
         if others:
-            announce(
-                f"Left out {others} files in {folder} that are not named as images, such as {example!r}."
-            )
+            announce(f"Left out {others} files in {folder} that are not named as images, such as {example!r}.")
 
     source = FileImages(folder, images())
     classes = (name.partition("/")[0] if "/" in name else NO_CLASS for name in source.names)
@@ -106,9 +104,7 @@ def open_folder(root: Path, allow_unlabelled: bool) -> Dataset:
         return any(entry.is_dir() for entry in entries(root / split))
 
     if train is None and val is not None and has_folders(val):
-        raise FastbinError(
-            f"{root} has a {val} folder but no train folder; it holds {', '.join(folders[:8])}."
-        )
+        raise FastbinError(f"{root} has a {val} folder but no train folder; it holds {', '.join(folders[:8])}.")
     # In bus/, car/, train/ the last is a class like the others.
     if train is None or (val is None and len(folders) > 2 and not has_folders(train)):
         for folder in folders:
@@ -119,6 +115,4 @@ def open_folder(root: Path, allow_unlabelled: bool) -> Dataset:
                     "or put the split folders above the class folders."
                 )
         return labelled_dataset(name, list_images(root), None, allow_unlabelled)
-    return labelled_dataset(
-        name, list_images(root / train), list_images(root / val) if val else None, allow_unlabelled
-    )
+    return labelled_dataset(name, list_images(root / train), list_images(root / val) if val else None, allow_unlabelled)

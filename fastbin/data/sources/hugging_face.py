@@ -66,9 +66,7 @@ def open_hugging_face(name: str, allow_unlabelled: bool) -> Dataset:
 
     def listing(split: str) -> Listing:
         where = f"the {split} split of {name}"
-        reader = create_reader(
-            f"hfds/{name}", split=split, input_key=images[0], target_key=label or images[0]
-        )
+        reader = create_reader(f"hfds/{name}", split=split, input_key=images[0], target_key=label or images[0])
         source = HuggingFaceImages(where, reader)
         values = splits[split].data.column(label).to_pylist() if label else [None] * len(source)
         missing = (None, UNLABELLED)

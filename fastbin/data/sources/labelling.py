@@ -31,9 +31,7 @@ class Listing:
     """Whether the data set numbers its classes itself, in the order of `classes`."""
 
     @classmethod
-    def of(
-        cls, where: str, source: ImageSource, class_names: Iterable[str], numbered: bool = False
-    ) -> "Listing":
+    def of(cls, where: str, source: ImageSource, class_names: Iterable[str], numbered: bool = False) -> "Listing":
         """With `numbered`, class "7" gets label 7 even if there is no "6", so that a pretrained head fits."""
         seen: dict[str, int] = {}
         labels = np.fromiter((seen.setdefault(name, len(seen)) for name in class_names), np.int64)
@@ -54,8 +52,7 @@ class Listing:
         for name in self.classes:
             if name not in label_of:
                 raise FastbinError(
-                    f"{self.where} has a class that the training split lacks. "
-                    f"{unknown_choice('class', name, classes)}"
+                    f"{self.where} has a class that the training split lacks. {unknown_choice('class', name, classes)}"
                 )
         return Split.of(self.source, np.array([label_of[name] for name in self.classes])[self.labels])
 
@@ -91,9 +88,7 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
     if loose or len(set(train.classes)) < 2:
         fault = f"{loose} has no class" if loose else f"{train.where} has one class, {train.classes[0]!r}"
         if not allow_unlabelled:
-            raise FastbinError(
-                f"{fault}. Each class needs its own folder, such as train/cat/1.jpg or cat/1.jpg."
-            )
+            raise FastbinError(f"{fault}. Each class needs its own folder, such as train/cat/1.jpg or cat/1.jpg.")
         announce(f"Using the images without labels: {fault}.")
         return Dataset(name, (), Split.of(train.source, np.full(len(train.source), UNLABELLED)), None)
     if val is not None and not len(val.source):

@@ -60,9 +60,7 @@ def open_shards(root: Path, archives: list[str], allow_unlabelled: bool) -> Data
         )
     if train is None and val is not None:
         raise FastbinError(f"{root} has a {val} split but no train split.")
-    return labelled_dataset(
-        root.name, listing(train or UNSPLIT), listing(val) if val else None, allow_unlabelled
-    )
+    return labelled_dataset(root.name, listing(train or UNSPLIT), listing(val) if val else None, allow_unlabelled)
 
 
 def _splits_by_name(archives: list[str]) -> dict[str, str]:
@@ -97,8 +95,6 @@ def _class_folders(folders: list[tuple[str, ...]]) -> list[str]:
     """Each image's first folder that not all images share."""
     distinct = set(folders) - {()}
     depth = 0
-    while len({parts[depth] for parts in distinct}) == 1 and all(
-        len(parts) > depth + 1 for parts in distinct
-    ):
+    while len({parts[depth] for parts in distinct}) == 1 and all(len(parts) > depth + 1 for parts in distinct):
         depth += 1
     return [parts[depth] if parts else NO_CLASS for parts in folders]

@@ -75,9 +75,7 @@ def _scan(file: IO[bytes], start: int, end: int, prefix: str) -> Iterator[tuple[
         stem, suffix = os.path.splitext(name)
         suffix = suffix.lower()
         if not member.isreg() or member.issparse():
-            raise tarfile.ReadError(
-                f"{name} is a link or a special file (tar -h --hard-dereference avoids links)"
-            )
+            raise tarfile.ReadError(f"{name} is a link or a special file (tar -h --hard-dereference avoids links)")
         if suffix in IMAGE_SUFFIXES:
             images[name] = (member.offset_data, member.size)
         elif suffix == ".tar" and not prefix:
@@ -95,9 +93,7 @@ def _label(sidecar: bytes, suffix: str) -> str:
         label = sidecar.decode("utf-8-sig").strip() if suffix == ".cls" else json.loads(sidecar)["label"]
     except (ValueError, KeyError, TypeError):
         return ""
-    return (
-        str(label) if isinstance(label, int | str) and str(label) != "-1" and "\0" not in str(label) else ""
-    )
+    return str(label) if isinstance(label, int | str) and str(label) != "-1" and "\0" not in str(label) else ""
 
 
 class TarImages(ImageSource):
