@@ -150,6 +150,7 @@ TABLES = (
             **_PAPER,
             "irnet + CMIM, literal form": f"{CMIM} --cmim-form literal",
             **_WITH_TEACHER,
+            "best_cifar": f"{BEST} --lr 0.01 --teacher {{teacher}}",
             **_BBG,
             "irnet, Adam": f"{PLAIN} {_ADAM}",
             "reactnet, Adam": f"{PLAIN} {_ADAM} --scheme reactnet",
