@@ -28,7 +28,7 @@ class SsdNeck(nn.Module):
         is_vgg = config.get("architecture", "").startswith("vgg") and config["input_size"][-1] >= 224
         self.pyramid = Pyramid(body, (8, 16) if is_vgg else (8, 16, 32))
         channels = self.pyramid.channels
-        self.adapters = nn.ModuleList(nn.Identity() for _ in channels)
+        self.adapters = _level_norms(channels)
         if is_vgg:
             self.adapters = nn.ModuleList([_Rescale(channels[0]), _atrous_classifier(channels[1], 4 * width)])
             channels = [channels[0], 4 * width]
@@ -52,11 +52,12 @@ class FpnNeck(nn.Module):
     def __init__(self, body: nn.Module, width: int) -> None:
         super().__init__()
         self.pyramid = Pyramid(body, (4, 8, 16, 32))
+        self.norms = _level_norms(self.pyramid.channels)
         self.fpn = FeaturePyramidNetwork(self.pyramid.channels, width, extra_blocks=LastLevelMaxPool())
         self.out_channels = width
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        maps = {str(level): features for level, features in enumerate(self.pyramid(images))}
+        maps = {str(level): self.norms[level](features) for level, features in enumerate(self.pyramid(images))}
         return _numbered(self.fpn(maps).values())
 
 
@@ -99,6 +100,11 @@ class _Rescale(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.length[:, None, None] * F.normalize(x.float())
+
+
+def _level_norms(channels: Iterable[int]) -> nn.ModuleList:
+    """The heads expect maps of about unit size. A binary ResNet's are sums over all its layers, and far larger."""
+    return nn.ModuleList(nn.BatchNorm2d(count) for count in channels)
 
 
 def _atrous_classifier(in_channels: int, width: int) -> nn.Module:
