@@ -69,7 +69,7 @@ def opened(file: ImageFile, name: str | None = None) -> Iterator[Image.Image]:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Decode to what a viewer shows: EXIF orientation applied, 8-bit RGB, transparency over white."""
     image.load()
-    if (turn := _exif_turn(image)) is not None:
+    if (turn := exif_turn(image)) is not None:
         image = image.transpose(turn)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
@@ -80,7 +80,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _exif_turn(image: Image.Image) -> Image.Transpose | None:
+def exif_turn(image: Image.Image) -> Image.Transpose | None:
     return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
@@ -88,7 +88,7 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     """The height and width that `upright_rgb` will give."""
     if image.format == "TIFF":  # Pillow turns these itself as it loads them, and then drops the tag
         image.load()
-    return image.size if _exif_turn(image) in SIDEWAYS else (image.height, image.width)
+    return image.size if exif_turn(image) in SIDEWAYS else (image.height, image.width)
 
 
 def decode_reduced(image: Image.Image, factor: float) -> Image.Image:

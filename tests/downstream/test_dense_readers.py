@@ -47,6 +47,21 @@ def test_black_and_white_masks_do_not_lose_their_object_to_void(tmp_path):
     with pytest.raises(FastbinError, match="--void-label None"):
         open_segmentation(tmp_path)
     assert open_segmentation(tmp_path, void_label=None).val[0]()[1].tolist() == [[0, 1]]
+    (tmp_path / "classes.txt").write_text("background\nobject\n")
+    with pytest.raises(FastbinError, match="--void-label None"):
+        open_segmentation(tmp_path)
+
+
+def test_palettes_of_their_own_do_not_shuffle_the_classes(masks):
+    optimised = Image.fromarray(np.array([[1, 0, 0], [3, 2, 1]], dtype=np.uint8)).convert("P")
+    optimised.putpalette(np.repeat([7, 0, 2, 255], 3).tolist())
+    optimised.save(masks / "val/masks/0.png")
+    assert open_segmentation(masks).val[0]()[1].tolist() == CLASSES
+    for split, colours in (("train", [9, 0, 0, 0, 9, 0]), ("val", [0, 9, 0, 9, 0, 0])):
+        optimised.putpalette(colours * 2)
+        optimised.save(masks / split / "masks/0.png")
+    with pytest.raises(FastbinError, match="different palettes"):
+        open_segmentation(masks)
 
 
 @pytest.mark.parametrize(

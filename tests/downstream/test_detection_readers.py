@@ -105,6 +105,18 @@ def test_coco_ids_become_labels_and_crowds_are_not_trained_on(coco):
     assert load(dataset.train[1])["targets"]["masks"].shape == (0, 48, 64)
 
 
+def test_a_roboflow_export_has_no_class_for_its_parent_category(tmp_path):
+    write_coco(tmp_path, {split: [[coco_object(1, 0, 0, 5, 5)]] for split in ("train", "valid")})
+    family = [{"id": 0, "name": "hole", "supercategory": "none"}, {"id": 1, "name": "hole", "supercategory": "hole"}]
+    for split in ("train", "valid"):
+        official = tmp_path / f"annotations/instances_{split}.json"
+        document = json.loads(official.read_text()) | {"categories": family}
+        (tmp_path / split / "_annotations.coco.json").write_text(json.dumps(document))
+        official.unlink()
+    dataset = open_detection(tmp_path)
+    assert (dataset.classes, dataset.val[0].labels.tolist()) == (("hole",), [1])
+
+
 def test_coco_classes_are_matched_by_name_across_files(coco):
     write_coco(coco, {"val2017": [[coco_object(1, 0, 0, 5, 5)]]}, categories=[(1, "dog")])
     dataset = open_detection(coco)

@@ -110,6 +110,8 @@ def test_bits_joins_sweeps_and_single_runs(plot, tmp_path):
     assert lines == [[[0, 90], [1, 80], [2, 40]], [[1, 88], [3, 70]]]
     assert texts(figure.legends[0].texts) == ["swept", "resnet18"]
     assert [line.get_linestyle() for line in figure.axes[0].lines] == ["-", ":"]
+    with pytest.raises(FastbinError, match="pretraining run"):
+        plot("bits", write_run(tmp_path / "pretrained", "ssql", {"top1": 50}))
 
 
 def test_curves_take_unfinished_runs_and_any_names(plot, tmp_path):

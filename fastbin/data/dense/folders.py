@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ImageOps
+from PIL import Image
 from torch import Tensor
 
 from fastbin.data.dense.samples import VOID, DenseDataset, DenseSample, measured_depth
-from fastbin.data.images import IMAGE_SUFFIXES, opened, read_image
+from fastbin.data.images import IMAGE_SUFFIXES, exif_turn, opened, read_image
 from fastbin.data.notices import announce
 from fastbin.data.paired import images_by_stem, naming_file
 from fastbin.errors import FastbinError
@@ -23,6 +23,12 @@ Pairs = list[tuple[Path, Path]]
 def read_mask_folders(folder: Path, train_split: str | None, val_split: str | None, void: int | None) -> DenseDataset:
     """Line i of classes.txt names mask value i. Without that file each value that occurs is a class."""
     train, val = _split_pairs(folder, train_split, val_split, "masks")
+    _require_one_palette([mask for _, mask in train + val])
+    if not _holds_two_classes(train, void):
+        raise FastbinError(
+            f"The training masks of {folder} hold fewer than 2 classes besides the void label {void}. If {void} marks "
+            "a class, as in black and white masks, pass --void-label None and remove any classes.txt."
+        )
     listing = folder / "classes.txt"
     if listing.exists():
         with naming_file(listing):
@@ -33,10 +39,7 @@ def read_mask_folders(folder: Path, train_split: str | None, val_split: str | No
         names = {value: str(value) for value in sorted(values - {void})}
         announce(f"The masks hold {len(names)} classes besides the void label, which is {void} (--void-label).")
     if not 2 <= len(names) <= MOST_CLASSES:
-        raise FastbinError(
-            f"Segmentation needs 2 to {MOST_CLASSES} classes, and {folder} has {len(names)} besides the void "
-            f"label {void}. If {void} marks a class, as in black and white masks, pass --void-label None."
-        )
+        raise FastbinError(f"Segmentation needs 2 to {MOST_CLASSES} classes, and {folder} has {len(names)}.")
     classes = np.full(MASK_VALUES, VOID - 1, dtype=np.int16)
     classes[list(names)] = range(len(names))
     if void is not None:
@@ -63,6 +66,7 @@ def _split_pairs(folder: Path, train_split: str | None, val_split: str | None, k
     train, val = folder / (train_split or "train"), folder / (val_split or next(present, "val"))
     if train.resolve() == val.resolve():
         raise FastbinError(f"{train} cannot be both the training and the evaluation split.")
+    announce(f"Training on {train.name}, scoring on {val.name}.")
     return _pairs(train, kind), _pairs(val, kind)
 
 
@@ -121,8 +125,37 @@ def _read_depth(scale: float, max_depth: float | None, file: Path) -> Tensor:
     return measured_depth(torch.from_numpy(metres), max_depth)
 
 
+def _colour_palette(image: Image.Image) -> bytes:
+    """Empty if the image has none, or one of greys only. Trailing black entries are padding."""
+    entries = bytes(image.getpalette() or ()) if image.mode == "P" else b""
+    return b"" if entries[::3] == entries[1::3] == entries[2::3] else entries.rstrip(b"\0")
+
+
+def _require_one_palette(masks: list[Path]) -> None:
+    """With a palette for each file, an index would stand for another class in each."""
+    longest, its_file = b"", masks[0]
+    for file in masks:
+        if file.suffix.lower() == ".npy":
+            continue
+        with opened(file, str(file)) as image:
+            palette = _colour_palette(image)
+        if not (longest.startswith(palette) or palette.startswith(longest)):
+            raise FastbinError(f"{file} and {its_file} have different palettes. Save all masks with the same one.")
+        if len(palette) > len(longest):
+            longest, its_file = palette, file
+
+
+def _holds_two_classes(pairs: Pairs, void: int | None) -> bool:
+    seen: set[int] = set()
+    for _, mask in pairs:
+        seen.update(np.unique(_mask_values(mask)).tolist())
+        if len(seen - {void}) > 1:
+            return True
+    return False
+
+
 def _one_channel(file: Path) -> np.ndarray:
-    """The stored numbers: a palette's indices, not its colours."""
+    """The stored numbers: a colour palette's indices, not its colours."""
     if file.suffix.lower() == ".npy":
         with naming_file(file):
             values = np.load(file, allow_pickle=False)
@@ -130,7 +163,11 @@ def _one_channel(file: Path) -> np.ndarray:
         with opened(file, str(file)) as image:
             if image.format in ("JPEG", "MPO"):
                 raise FastbinError(f"{file} is a JPEG, whose compression changes the values. Save it as PNG.")
-            values = np.array(ImageOps.exif_transpose(image))
+            image.load()
+            # PNG optimisers turn grey pictures into palettes of greys, in any order.
+            plain = image.convert("L") if image.mode == "P" and not _colour_palette(image) else image
+            turn = exif_turn(image)
+            values = np.array(plain if turn is None else plain.transpose(turn))
             values = values[..., :-1] if image.mode.endswith("A") else values
     if values.ndim == 3 and (values == values[..., :1]).all():
         values = values[..., 0]

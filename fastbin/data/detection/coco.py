@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fastbin.data.detection.annotations import AnnotatedImage, Box, DetectionDataset, Outline, annotate
+from fastbin.data.notices import announce
 from fastbin.data.paired import naming_file
 from fastbin.errors import FastbinError, unknown_choice
 
@@ -19,8 +20,9 @@ def coco_splits(folder: Path) -> dict[str, Path]:
 def read_coco(folder: Path, train_split: str | None, val_split: str | None, masks: bool) -> DetectionDataset:
     """The splits default to the newest ones whose names begin with `train` and `val`."""
     labels: dict[str, int] = {}
-    train = _read_split(folder, train_split or _newest(folder, "train"), labels, masks)
-    val = _read_split(folder, val_split or _newest(folder, "val"), labels, masks)
+    train_split, val_split = train_split or _newest(folder, "train"), val_split or _newest(folder, "val")
+    announce(f"Training on {train_split}, scoring on {val_split}.")
+    train, val = (_read_split(folder, split, labels, masks) for split in (train_split, val_split))
     return DetectionDataset(train, val, tuple(labels), benchmark="coco")
 
 
@@ -42,9 +44,7 @@ def _read_split(folder: Path, split: str, labels: dict[str, int], masks: bool) -
 
     with naming_file(file):
         document = json.loads(file.read_bytes())
-        names = {key: str(entry["name"]) for key, entry in sorted(_by_id(document, "categories").items())}
-        if len(set(names.values())) < len(names):
-            raise ValueError("two categories have the same name")
+        names = _class_names(document)
         for name in names.values():
             labels.setdefault(name, len(labels) + 1)
         images = _by_id(document, "images")
@@ -65,6 +65,21 @@ def _read_split(folder: Path, split: str, labels: dict[str, int], masks: bool) -
             if not path.is_file():
                 raise ValueError(f"it lists {path}, which does not exist")
     return [annotate(paths[key], file, sizes[key], boxes[key], labels) for key in images]
+
+
+def _class_names(document: dict[str, Any]) -> dict[Any, str]:
+    """By id, without the unused parent category that Roboflow's exports begin with."""
+    categories = _by_id(document, "categories")
+    used = {entry.get("category_id") for entry in document["annotations"]}
+    parents = {entry.get("supercategory") for entry in categories.values()}
+    names = {
+        key: str(entry["name"])
+        for key, entry in sorted(categories.items())
+        if key in used or entry.get("supercategory") != "none" or entry["name"] not in parents
+    }
+    if len(set(names.values())) < len(names):
+        raise ValueError("two categories have the same name")
+    return names
 
 
 def _by_id(document: dict[str, Any], table: str) -> dict[Any, dict[str, Any]]:

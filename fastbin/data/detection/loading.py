@@ -21,7 +21,7 @@ def evaluation_sample(sample: AnnotatedImage) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TrainingSample:
-    """Augments an image with its objects. An image with none is kept, as background."""
+    """Augments an image with its objects. One with none is kept: R-CNN learns background from it."""
 
     transform: v2.Transform
     masks: bool

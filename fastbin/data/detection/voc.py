@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from fastbin.data.detection.annotations import Box, DetectionDataset, annotate
+from fastbin.data.notices import announce
 from fastbin.data.paired import images_by_stem, naming_file
 from fastbin.errors import FastbinError, unknown_choice
 
@@ -31,6 +32,8 @@ def read_voc(folder: Path, train_split: str | None, val_split: str | None) -> De
     available = _splits(roots[0])
     val_split = val_split or ("test" if "test" in available else "val")
     train_split = train_split or ("trainval" if val_split == "test" and "trainval" in available else "train")
+    years = " and ".join(root.name for root in roots)
+    announce(f"Training on {train_split} of {years}, scoring on {val_split} of {roots[0].name}.")
     train = [entry for root in roots for entry in _read_split(root, train_split)]
     val = _read_split(roots[0], val_split)
     classes = tuple(sorted({box.name for entry in train + val for box in entry.boxes}))

@@ -41,25 +41,29 @@ class DeepLab(DownstreamModel):
     def backbone(self) -> nn.Module:
         return self.pyramid.body
 
-    def forward(self, images: Tensor, size: Sequence[int] | None = None) -> Tensor:
-        """Logits or log-depths for pixels from 0 to 255, at `size` or else the images' own."""
+    def forward(self, images: Tensor) -> Tensor:
+        """Logits or log-depths at the images' size, for pixels from 0 to 255."""
+        return F.interpolate(self._at_stride_4(images), images.shape[-2:], mode="bilinear")
+
+    def _at_stride_4(self, images: Tensor) -> Tensor:
         fine, coarse = self.pyramid((images - self.mean) / self.std)
         context = F.interpolate(self.context(coarse), fine.shape[-2:], mode="bilinear")
-        outputs = self.output(self.merge(torch.cat([context, self.detail(fine)], dim=1)))
-        return F.interpolate(outputs.float(), size or images.shape[-2:], mode="bilinear")
+        return self.output(self.merge(torch.cat([context, self.detail(fine)], dim=1))).float()
 
     @torch.no_grad()
     def predict(self, images: Sequence[Tensor]) -> list[Tensor]:
         return in_groups(self._predict_alike, images)
 
-    def _predict_alike(self, images: list[Tensor]) -> Tensor:
+    def _predict_alike(self, images: list[Tensor]) -> list[Tensor]:
         batch, size = torch.stack(images).float(), images[0].shape[-2:]
         if self.spec.image_size:
             # A sliver of an image would otherwise grow without bound.
             scale = self.spec.image_size / max(min(size), max(size) / LONGEST_ASPECT)
             scaled = [max(round(side * scale), 32) for side in size]
             batch = F.interpolate(batch, scaled, mode="bilinear", antialias=True)
-        return self.decode(self(batch, size))
+        # One at a time: the logits of a whole batch of photos take many gigabytes.
+        outputs = self._at_stride_4(batch).split(1)
+        return [self.decode(F.interpolate(output, size, mode="bilinear"))[0] for output in outputs]
 
     def decode(self, outputs: Tensor) -> Tensor:
         raise NotImplementedError

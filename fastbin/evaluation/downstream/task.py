@@ -110,6 +110,7 @@ class DownstreamTask(Generic[Model]):
         **choices: Any,
     ) -> None:
         self.config, self.process, self.dataset, self.load_plain = config, process, dataset, load_plain
+        load_plain(dataset.val[0])  # a fault of the whole split should not wait for the first evaluation
         choices |= {
             "classes": dataset.classes,
             "image_size": config.image_size,

@@ -97,6 +97,10 @@ def read_sweeps(runs: Mapping[str, Path]) -> dict[str, Sweep]:
 def _model_and_scheme(run: Path) -> tuple[str, str]:
     with naming_file(run / CONFIG):
         config = json.loads((run / CONFIG).read_bytes())
+        if config["scheme"] == "ssql":
+            raise FastbinError(
+                f"{run} is a pretraining run, with no one bit width. Plot a run of ssql_linear.py on it."
+            )
         return config["model"], get_scheme(config["scheme"] or read_model_file(run).plan.scheme).name
 
 
