@@ -67,7 +67,7 @@ class QuantStdConv2d(QuantConv2d):
         return weight * (self.gain * self.scale) if hasattr(self, "gain") else weight
 
 
-class QuantLinear(QuantLayer, nn.Linear):
+class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[misc]
     """`nn.Linear` with quantized weights and inputs: each a bit width, a `QuantizerSpec`, or None for float."""
 
     def __init__(self, *args: Any, weight: Precision = 8, activation: Precision = 8, **kwargs: Any) -> None:
@@ -115,7 +115,7 @@ def quantize_layer(layer: nn.Module, weight: Precision = 8, activation: Precisio
     """Turn a layer into its quantized form in place. It keeps its parameters and its hooks."""
     if reason := obstacle(layer):
         raise FastbinError(f"Cannot quantize {layer}: {reason}.")
-    original = type(layer)
+    original: Any = type(layer)
     layer.__class__ = _QUANTIZED_CLASS[original]
     assert isinstance(layer, QuantLayer)
     try:

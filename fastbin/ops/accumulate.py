@@ -9,6 +9,7 @@ from fastbin.ops.geometry import Geometry
 from fastbin.ops.rules import HIGH, LOW, ZERO, is_readable
 
 _EXACT_IN_FLOAT32 = 2**24
+_PIXELS_TO_REPAY_PACKING = 512  # oneDNN repacks a window's weights for as long as a float product of this many takes
 
 
 def _in_floats(x: Tensor, w: Tensor, geometry: Geometry, largest_x: float, largest_w: int) -> Tensor:
@@ -65,8 +66,10 @@ def scaled_accumulators(
     """
     known = is_readable(codes) and is_readable(factor)
     row = [0.0, 0.0, -1.0, 0.0] if grid is None else grid[0].tolist() if known else None
-    suits_integers = weight_zero is None and factor.dtype == torch.float32 and codes.numel() > 0
-    if known and row is not None and suits_integers and -128 <= row[ZERO] <= 127 and _integers_are_exact():
+    pixels = codes.shape[0] * codes.shape[2] * codes.shape[3] // (geometry.stride_y * geometry.stride_x)
+    repays_packing = known and (pixels >= _PIXELS_TO_REPAY_PACKING or weight_codes.shape[2:].numel() == 1)
+    suits_integers = repays_packing and weight_zero is None and factor.dtype == torch.float32 and codes.numel() > 0
+    if row is not None and suits_integers and -128 <= row[ZERO] <= 127 and _integers_are_exact():
         direct = dtype if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported() else factor.dtype
         return _in_integers(codes, int(row[ZERO]), weight_codes, factor, geometry, direct)
     x, w, largest_w = codes.to(factor.dtype), weight_codes.to(factor.dtype), 128

@@ -107,9 +107,11 @@ class _QuantizedConv(torch.autograd.Function):
         learns = for_grid and ctx.rule in LEARNED_COLUMN
         of_input = of_grid = of_weight = of_bias = None
         if for_input or learns:
+            shape, dtype, channels_last = ctx.input
             of_input, learned = input_gradient(
-                ctx.kernels, upstream, value, kept, grid, ctx.rule, addend, ctx.geometry, *ctx.input, learns
-            )
+                ctx.kernels, upstream, value, kept, grid, ctx.rule, addend, ctx.geometry,
+                shape, dtype, channels_last, learns,
+            )  # fmt: skip
             of_grid = grid_gradient(learned, grid, ctx.rule) if learns else None
         if for_weight:
             of_weight = weight_gradient(ctx.kernels, upstream, source, grid, ctx.rule, ctx.geometry, list(value.shape))

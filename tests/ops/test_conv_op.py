@@ -57,6 +57,7 @@ def accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device)
 
 @pytest.fixture(params=["kernels", "integer reference", "float reference"])
 def arithmetic(request, monkeypatch):
+    monkeypatch.setattr(accumulate, "_PIXELS_TO_REPAY_PACKING", 0)
     if request.param == "float reference":
         monkeypatch.setattr(accumulate, "_integers_are_exact", lambda: False)
     with use_backend("triton" if request.param == "kernels" else "torch"):
