@@ -39,13 +39,14 @@ def open_dataset(
         default_held_out: The share for data that has no validation split.
         split_seed: Chooses those parts. It is not the run's seed, so that a later run with another seed
             is not scored on images that the model was trained on.
-        need_labels: False also accepts images without classes. They have no `val` split.
+        need_labels: False also accepts images without classes. They have no `val` split, and with
+            `held_out=0` none is made for images that have classes either.
         cache_size: Train from a cache of the images, shrunk once to this short side. Validation always
             reads the originals.
     """
     dataset = _open("digits" if source is None else os.fspath(source), not need_labels)
     train, val = dataset.train, dataset.val
-    if held_out or (val is None and dataset.classes):
+    if held_out or (val is None and dataset.classes and (need_labels or held_out is None)):
         share = held_out or default_held_out
         train, val = train.hold_out(share, split_seed)
         dataset = replace(dataset, held_out={"share": share, "digest": val.digest()})

@@ -7,7 +7,7 @@ from typing import Any
 from fastbin.evaluation.linear import evaluation_augmentation
 from fastbin.evaluation.sweep import Sweep, SweepConfig, report_sweeps
 from fastbin.objectives.supervised import Supervised
-from fastbin.training import Result, on_main
+from fastbin.training import Result, on_main, say
 from fastbin.training.classification import Classification, ClassificationConfig
 from fastbin.training.config import Schedule
 
@@ -26,6 +26,9 @@ class FinetuneConfig(SweepConfig, ClassificationConfig):
 
 def finetune_sweep(config: FinetuneConfig) -> Result:
     task = Classification(config, augmentation=evaluation_augmentation)
+    if config.label_fraction < 1 and task.knows_classes:
+        task.model.reset_classifier(len(task.dataset.classes))  # type: ignore[operator]
+        say("The classifier starts afresh: the saved one has seen more labels than --label-fraction allows.")
     objective = Supervised(task.model, **task.supervised_options())
     sweeps: list[Sweep] = []
 

@@ -63,8 +63,10 @@ class Heads(nn.Module):
 
     def __init__(self, settings: int, features: int, classes: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(settings, classes, features))
-        self.bias = nn.Parameter(torch.zeros(settings, classes))
+        # Separate parameters from one start: LARS takes a step length from each tensor's norm.
+        start = 0.01 * torch.randn(classes, features, generator=torch.Generator().manual_seed(0))
+        self.weights = nn.ParameterList(start.clone() for _ in range(settings))
+        self.biases = nn.ParameterList(torch.zeros(classes) for _ in range(settings))
         self.register_buffer("mean", torch.zeros(settings, features))
         self.register_buffer("deviation", torch.ones(settings, features))
 
@@ -75,14 +77,15 @@ class Heads(nn.Module):
         self.deviation.copy_(deviation.maximum(0.1 * deviation.mean(1, keepdim=True)).clamp(min=1e-6))
 
     def forward(self, features: Tensor) -> Tensor:
+        weights, biases = torch.stack(list(self.weights)), torch.stack(list(self.biases))
         with torch.autocast(features.device.type, enabled=False):
-            return torch.einsum("bsf,scf->bsc", (features - self.mean) / self.deviation, self.weight) + self.bias
+            return torch.einsum("bsf,scf->bsc", (features - self.mean) / self.deviation, weights) + biases
 
     @torch.no_grad()
     def write_into(self, classifier: Any, place: int) -> None:
-        weight = self.weight[place] / self.deviation[place]
+        weight = self.weights[place] / self.deviation[place]
         classifier.weight.copy_(weight.view_as(classifier.weight))
-        classifier.bias.copy_(self.bias[place] - weight @ self.mean[place])
+        classifier.bias.copy_(self.biases[place] - weight @ self.mean[place])
 
 
 class LinearProbes(Objective):

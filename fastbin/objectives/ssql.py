@@ -111,7 +111,7 @@ class SSQL(SelfSupervised):
         if synergy.auxiliary_loss:
             scalars |= {"quantized_loss": loss, "float_loss": method.loss(floats, float_targets)}
             loss = (loss + scalars["float_loss"]) / 2
-        method.remember(targets)
+        method.remember(float_targets)
         return loss, scalars
 
     def save(self, path: Path, metadata: Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ from fastbin.data import Preprocessing, eval_batches, open_dataset
 from fastbin.evaluation import linear as linear_module
 from fastbin.evaluation.finetune import FinetuneConfig, finetune_sweep
 from fastbin.evaluation.linear import LINEAR_DEMO, LinearConfig, linear_sweep
-from fastbin.evaluation.monitor import pretrain
+from fastbin.evaluation.monitor import KnnMonitor, pretrain
 from fastbin.evaluation.sweep import SWEEP, setting_names, sweep_table
 from fastbin.evaluation.transfer import PAPER_SETS, TransferConfig, transfer
 from fastbin.layers import quantized_layers
@@ -27,7 +27,7 @@ from fastbin.objectives.ssql import Synergy
 from fastbin.recipes import qat, ssql_cifar, ssql_imagenet, ssql_linear_imagenet, ssql_lsq
 from fastbin.training import run_recipe
 from fastbin.training.accuracy import evaluate_classifier
-from fastbin.training.pretraining import PRETRAINING_DEMO, PretrainingConfig
+from fastbin.training.pretraining import PRETRAINING_DEMO, Pretraining, PretrainingConfig
 
 SMALL = {"limit": 128, "val_limit": 60, "batch_size": 32, "workers": 0}
 PRETRAINING = PretrainingConfig(**PRETRAINING_DEMO | SMALL | {"width": 0.5, "epochs": 3, "neighbours": 5})
@@ -103,6 +103,15 @@ def test_a_flat_folder_of_photographs_needs_no_labels(tmp_path):
     assert (result.folder / "backbone.safetensors").exists()
 
 
+def test_subfolders_that_are_no_classes_cost_no_images_with_held_out_0(tmp_path):
+    for year in ("2023", "2024"):
+        write_images(tmp_path / "photos" / year, 10)
+    settings = {"data": str(tmp_path / "photos"), "held_out": 0.0, "batch_size": 2, "output": tmp_path / "run"}
+    task = Pretraining(replace(PRETRAINING, **settings))
+    assert task.batches.samples == 20
+    assert KnnMonitor(task)() == {}
+
+
 def test_an_unreadable_training_image_does_not_stop_the_monitor(tmp_path):
     for name in ("train/a", "train/bb", "val/a"):
         write_images(tmp_path / "data" / name, 60 if "train" in name else 3)
@@ -142,8 +151,9 @@ def test_linear_evaluation_leaves_the_backbone_as_it_was(pretrained, linear):
         assert torch.equal(after[name], tensor), name
 
 
-def test_a_setting_scores_the_same_alone_as_among_others(pretrained, tmp_path):
-    augmented = {"cache_features": False, "standardize": False, "limit": 64}
+@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.1), ("lars", 100.0)])
+def test_a_setting_scores_the_same_alone_as_among_others(optimizer, lr, pretrained, tmp_path):
+    augmented = {"cache_features": False, "standardize": False, "limit": 64, "optimizer": optimizer, "lr": lr}
     alone = linear_sweep(linear_config(pretrained.folder, tmp_path / "a", settings=("2w4a",), **augmented))
     among = linear_sweep(linear_config(pretrained.folder, tmp_path / "b", settings=("w8a8", "w2a4"), **augmented))
     assert alone.metrics["sweep"]["w2a4"] == pytest.approx(among.metrics["sweep"]["w2a4"], rel=1e-4)
@@ -157,12 +167,20 @@ def test_baselines_are_swept_or_kept_at_their_own_bits(scheme, settings, tmp_pat
     assert score_file(result.folder)["loss"] == pytest.approx(result.metrics["loss"], rel=1e-4)
 
 
-def test_fine_tuning_on_a_share_of_the_labels_ends_in_a_sweep(linear, tmp_path, capsys):
-    settings = {"label_fraction": 0.1, "limit": None, "epochs": 1, "crop": 1.0, "settings": ("float", "w4a4")}
-    result = finetune_sweep(FinetuneConfig(**SMALL | settings, model=str(linear.folder), output=tmp_path))
+def test_a_share_of_the_labels_gets_no_head_that_saw_them_all(linear, tmp_path, capsys):
+    settings = {"label_fraction": 0.1, "limit": None, "epochs": 0, "crop": 1.0, "settings": ("float",)}
+    finetune_sweep(FinetuneConfig(**SMALL | settings, model=str(linear.folder), output=tmp_path))
     assert "143 training" in capsys.readouterr().out
+    tuned, source = fastbin.load(tmp_path), fastbin.load(linear.folder)
+    assert torch.equal(tuned.conv1.weight, source.conv1.weight)
+    assert torch.cosine_similarity(tuned.fc.weight.flatten(), source.fc.weight.flatten(), dim=0) < 0.3
+
+
+def test_fine_tuning_starts_from_the_linear_head_and_ends_in_a_sweep(linear, tmp_path):
+    settings = {"epochs": 1, "crop": 1.0, "settings": ("float", "w4a4")}
+    result = finetune_sweep(FinetuneConfig(**SMALL | settings, model=str(linear.folder), output=tmp_path))
     sweep = result.metrics["sweep"]
-    assert sweep["float"]["top1"] > 30  # five steps would not get there without the linear run's head
+    assert sweep["float"]["top1"] > 30  # four steps would not get there without the linear run's head
     assert not torch.equal(fastbin.load(tmp_path).conv1.weight, fastbin.load(linear.folder).conv1.weight)
     assert score_file(tmp_path) == pytest.approx(sweep["float"], rel=1e-4)
     assert score_file(tmp_path / "models/w4a4.safetensors") == pytest.approx(sweep["w4a4"], rel=1e-4)
