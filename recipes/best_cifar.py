@@ -62,7 +62,7 @@ def main(config: BestConfig) -> Result:
         raise FastbinError("--resume needs the --output folder that holds the teacher.")
     # The student's mistakes should not wait for the teacher's training.
     get_scheme(config.scheme)
-    start(replace(config, teacher=config.output and str(config.output / "teacher")))
+    start(replace(config, teacher=str(config.output / "teacher") if config.output else None))
     folders = (RUNS / f"best-cifar-{number}" for number in count(1))
     output = config.output or on_main(lambda: next(folder for folder in folders if not folder.exists()))
     taught = train_teacher(replace(config, output=output))

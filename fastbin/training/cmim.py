@@ -97,7 +97,7 @@ def run_cmim_recipe(
     def defaults_for(chosen: CmimConfig) -> CmimConfig:
         if chosen.preset is None:
             return defaults
-        return replace(defaults, **{"cmim_weight": paper_weight} | PRESETS[chosen.preset])
+        return replace(replace(defaults, cmim_weight=paper_weight), **PRESETS[chosen.preset])
 
     run_recipe(train_cmim, defaults, demo, args, defaults_for=defaults_for)
 
