@@ -3,7 +3,7 @@
 accelerate launch recipes/best_cifar.py --data cifar100
 
 The parts were compared on ResNet-20 at 16 px, over 8 epochs of 10,000 CIFAR-10 images (docs/results.md).
-These defaults have not been run at their full length.
+Adam ran at --lr 0.01 there. The defaults below, with ReActNet's rate for long runs, have not been run.
 """
 
 from dataclasses import dataclass, replace
@@ -38,6 +38,10 @@ class BestConfig(ClassificationConfig):
         super().__post_init__()
         self.require_range("teacher_share", "teacher_lr", low=0)
 
+    @property
+    def has_teacher(self) -> bool:
+        return True
+
 
 def train_teacher(config: BestConfig) -> Result:
     assert config.output is not None
@@ -46,6 +50,7 @@ def train_teacher(config: BestConfig) -> Result:
         output=config.output / "teacher",
         scheme="float",
         epochs=max(round(config.teacher_share * config.epochs), 1),
+        label_weight=1.0,
         optimizer="sgd",
         lr=config.teacher_lr,
         weight_decay=5e-4,

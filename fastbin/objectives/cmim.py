@@ -73,6 +73,8 @@ class CMIM(Supervised):
         ):
             if name not in get_args(choices):
                 raise unknown_choice(kind, name, get_args(choices))
+        if form == "teacher" and taps:
+            raise FastbinError("The teacher form reads the final features: --cmim-taps needs --cmim-form pooled.")
         if form == "literal":
             bank_size = 0
         if self.mixup and (bank_size or form == "teacher"):

@@ -51,8 +51,12 @@ class ClassificationConfig(ImageConfig):
         self.require_range("label_smoothing", "ema", low=0, high=1)
         self.require_range("mixup", "distill_weight", "label_weight", low=0)
         self.require_range("temperature", low=0.01)
-        if self.label_weight == 0 and not (self.teacher and self.distill_weight):
+        if self.label_weight == 0 and not (self.has_teacher and self.distill_weight):
             raise FastbinError("--label-weight 0 leaves nothing to learn from without a --teacher.")
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher)
 
 
 class Classification(ImageTask):

@@ -15,7 +15,13 @@ from fastbin.training.processes import say
 from fastbin.training.recipe import run_recipe
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"cmim_warmup": 0.0, "cmim_taps": ("*",), "cmim_leave_out": "image", "cmim_bank_size": None},
+    "paper": {
+        "cmim_form": "pooled",
+        "cmim_warmup": 0.0,
+        "cmim_taps": ("*",),
+        "cmim_leave_out": "image",
+        "cmim_bank_size": None,
+    },
     "released": {
         "cmim_form": "teacher",
         "cmim_weight": 3.2,

@@ -22,7 +22,7 @@ SETTINGS = {
     "banks": {"bank_size": 12},
     "in-batch": {},
     "literal": {"form": "literal"},
-    "teacher": {"form": "teacher", "bank_size": 12},
+    "teacher": {"form": "teacher", "taps": None, "bank_size": 12},
 }
 every_form = pytest.mark.parametrize("setting", SETTINGS)
 
@@ -255,7 +255,8 @@ def test_evaluation_leaves_the_banks_alone():
         ({"scheme": "w4a4"}, "needs binary activations"),
         ({"taps": ["44"]}, "Unknown binary layer '44'. Nearest: 4"),
         ({"form": "pool"}, "Nearest: pooled"),
-        ({"form": "teacher"}, "needs a --teacher"),
+        ({"form": "teacher", "taps": None}, "needs a --teacher"),
+        ({"form": "teacher"}, "--cmim-taps needs"),
         ({"mixup": 0.2}, "--cmim-bank-size 0"),
     ],
 )

@@ -93,6 +93,7 @@ def test_a_saved_run_teaches_in_every_form(tmp_path, capsys):
     for flags, form, distils in (
         ("", "teacher", True),
         ("--preset released", "teacher", False),
+        ("--preset paper", "pooled", True),
         ("--cmim-form literal", "literal", True),
     ):
         folder = tmp_path / f"{form}-{distils}"
@@ -128,7 +129,7 @@ def test_numbers_out_of_range_are_refused(flags, tmp_path, capsys):
 
 
 def test_best_cifar_resumes_through_both_stages(tmp_path):
-    flags = f"{QUICK} --epochs 2 --teacher-share 0.5"
+    flags = f"{QUICK} --epochs 2 --teacher-share 0.5 --label-weight 0"
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     assert run("best_cifar", flags, whole)["finished"]
     assert len(logged(whole, "distillation")) == 4
