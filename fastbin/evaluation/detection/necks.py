@@ -6,7 +6,7 @@ count pixels past 256.
 
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timm.models import FeatureDictNet
@@ -73,7 +73,7 @@ class C4Neck(nn.Module):
                 "A C4 detector cuts the backbone before its last stage, and this one is not a plain sequence "
                 "of convolutional stages. Use --detector faster-rcnn-fpn."
             )
-        self.body: Any = body
+        self.body = cast(FeatureDictNet, body)
         self.cut = list(self.body).index(list(self.body.return_layers)[-2]) + 1
         self.stride = info.reduction()[-2]
         self.out_channels, self.region_channels = info.channels()[-2:]

@@ -92,7 +92,7 @@ def in_groups(run: Callable[[list[Tensor]], Any], images: Sequence[Tensor]) -> l
     groups = defaultdict(list)
     for place, image in enumerate(images):
         groups[image.shape].append(place)
-    results = {}
+    results: dict[int, Any] = {}
     for places in groups.values():
         results.update(zip(places, run([images[place] for place in places]), strict=True))
     return [results[place] for place in range(len(images))]
