@@ -83,6 +83,13 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def _copied(result: Any) -> Any:
+    """Torch 2.11 compiles a Function to zero gradients if its output was made in place. Inductor drops the copy."""
+    if isinstance(result, tuple):
+        return tuple(tensor.clone() for tensor in result)
+    return None if result is None else result.clone()
+
+
 def dual_op(
     module: str, mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable[Arguments, Result]], Callable[Concatenate[bool, Arguments], Result]]:
@@ -108,9 +115,9 @@ def dual_op(
         opaque = getattr(torch.ops.fastbin, name).default
 
         def dispatch(kernels: bool, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if not kernels:
-                return reference(*args, **kwargs)
-            return (opaque if torch.compiler.is_compiling() else launcher())(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                return (launcher() if kernels else reference)(*args, **kwargs)
+            return opaque(*args, **kwargs) if kernels else _copied(reference(*args, **kwargs))
 
         return dispatch
 

@@ -158,12 +158,12 @@ class _Normalize(torch.autograd.Function):
         if upstream is None:
             return (None,) * 11
         x, statistics, weight, bias, shortcut, gate, slope, active, *for_stem = ctx.saved_tensors
-        unchanged = active is None and gate is None
+        unchanged, is_stem = active is None and gate is None, len(for_stem) > 0
         gradient, of_shortcut, sums = normalize_backward(
             ctx.kernels, upstream, x, statistics, weight, bias, shortcut, gate, slope, active,
-            ctx.from_batch and not for_stem, ctx.has_shortcut and not unchanged,
+            ctx.from_batch and not is_stem, ctx.has_shortcut and not unchanged,
         )  # fmt: skip
-        if for_stem:
+        if is_stem:
             winners, images, stem_weight = for_stem
             dense = ctx.stem_geometry.convolve(images, stem_weight)
             gradient = unpool(

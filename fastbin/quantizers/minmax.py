@@ -79,7 +79,7 @@ class MinMaxInput(RangedInput):
 
     @property
     def needs_input(self) -> bool:
-        return super().needs_input or (is_recomputing() and len(self._passes.seen) > 1)
+        return self.range.needs_input or (is_recomputing() and len(self._passes.seen) > 1)
 
     def encoding(self, x: Tensor) -> Encoding:
         if not self.range.is_running:
