@@ -84,6 +84,8 @@ def open_model(source: str | PathLike[str], scheme: str | Scheme | None = None, 
         raise FastbinError(f"{source} is a saved model, so it has no pretrained weights to fetch.")
     file = read_model_file(source)
     saved = {} if file.architecture is None else file.architecture.arguments
+    if saved.get("features_only") and arguments.get("num_classes") is not None:
+        arguments.setdefault("features_only", False)  # a detector's backbone, opened as a classifier
     changes = {key: value for key, value in arguments.items() if value not in (None, saved.get(key))}
     if file.architecture is None or file.kind != "trainable" or (scheme is None and not changes):
         return restore(file).train()  # or it says why the model cannot be rebuilt

@@ -284,3 +284,11 @@ def test_open_model_adapts_the_first_layer_and_speaks_of_what_does_not_fit(path)
         open_model(path, img_size=64)
     with pytest.raises(FastbinError, match="do not fit"):
         open_model(path, embed_dim=2 * TINY[VIT]["embed_dim"])
+
+
+def test_a_saved_feature_extractor_opens_as_a_classifier(tmp_path):
+    backbone = fastbin.create_model("resnet20_cifar", "w8a8", features_only=True, out_indices=(2, 3))
+    fastbin.save(backbone, tmp_path / "backbone.safetensors")
+    model = open_model(tmp_path / "backbone.safetensors", num_classes=4)
+    assert model(torch.randn(2, 3, 16, 16)).shape == (2, 4)
+    assert torch.equal(model.layer3[0].conv1.weight, backbone.layer3[0].conv1.weight)
