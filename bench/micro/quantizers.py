@@ -28,10 +28,11 @@ class _PeerSign(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("one", torch.ones(()))
+        self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("peak", torch.ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return irnet.Sign.apply(x, self.one, self.one)
+        return irnet.Sign.apply(x, self.sharpness, self.peak)
 
 
 def sign_contenders(channels: int) -> Contenders:

@@ -23,10 +23,16 @@ def pack_mask(flags: Tensor) -> Tensor:
     return words.view(torch.uint8)[7::8].clone().view(rows.shape[0], rows.shape[1] // 8)
 
 
+def _bits_of_bytes(device: torch.device) -> Tensor:
+    return torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1
+
+
+_CPU_TABLE = _bits_of_bytes(torch.device("cpu"))
+
+
 def apply_mask(values: Tensor, bits: Tensor) -> Tensor:
     """`values` where their bit is set and 0 elsewhere, in the layout of `values`."""
     images, channels, height, width = values.shape
-    byte_values = torch.arange(256, device=bits.device)[:, None]
-    table = (byte_values >> torch.arange(8, device=bits.device) & 1).to(values.dtype)
-    flags = F.embedding(bits.int(), table).view(images, height, width, 8 * bits.shape[1])
+    table = _bits_of_bytes(bits.device) if torch.compiler.is_compiling() or not bits.is_cpu else _CPU_TABLE
+    flags = F.embedding(bits.int(), table.to(values.dtype)).view(images, height, width, 8 * bits.shape[1])
     return values * flags[..., :channels].permute(0, 3, 1, 2)

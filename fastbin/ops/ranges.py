@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from fastbin.ops.backend import dual_op, widened
-from fastbin.ops.rules import SMALLEST_SCALE, make_grid
+from fastbin.ops.rules import SMALLEST_SCALE, is_readable, make_grid
 
 
 def merged_range(observed: Tensor) -> Tensor:
     """A batch's lowest value, highest value and mean magnitude, from their parts."""
+    if observed.shape[1] == 1:
+        return observed.flatten()
     return torch.stack([observed[0].amin(), observed[1].amax(), observed[2].sum()])
 
 
@@ -39,10 +41,14 @@ def range_grid(state: Tensor, bits: Tensor) -> Tensor:
     would say nothing, the levels 0 and twice the mean.
     """
     state = widened(state)
-    low, high, magnitude = state[:, 0].clamp(max=0), state[:, 1].clamp(min=0), state[:, 2]
+    low, high, magnitude, _ = state.unbind(1)
+    low, high = low.clamp(max=0), high.clamp(min=0)
     half = 2.0 ** (bits.to(state.dtype) - 1)
-    takes_sign = (half == 1) & (low < 0)
-    one_bit_scale = torch.where(takes_sign, magnitude, 2 * magnitude)
-    scale = torch.where(half == 1, one_bit_scale, (high - low) / (2 * half - 1)).clamp(min=SMALLEST_SCALE)
-    zero = torch.where(takes_sign, 0, -half - (low / scale).round())
-    return make_grid(scale, zero, -half, torch.where(takes_sign, 1, half - 1))
+    scale = ((high - low) / (2 * half - 1)).clamp(min=SMALLEST_SCALE)
+    zero, highest = -half - (low / scale).round(), half - 1
+    if not is_readable(bits) or bits.tolist() == 1:
+        takes_sign = (half == 1) & (low < 0)
+        one_bit_scale = torch.where(takes_sign, magnitude, 2 * magnitude).clamp(min=SMALLEST_SCALE)
+        scale = torch.where(half == 1, one_bit_scale, scale)
+        zero, highest = torch.where(takes_sign, 0, zero), torch.where(takes_sign, 1, highest)
+    return make_grid(scale, zero, -half, highest)

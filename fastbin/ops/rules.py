@@ -20,6 +20,7 @@ Unsigned codes are stored less 2^(bits-1). A rounding grid whose bounds are -1 a
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,9 +76,16 @@ def sign(x: Tensor) -> Tensor:
     return compare(torch.ge, x.detach(), 0).mul_(2).sub_(1)
 
 
-def bounded(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """`clamp`, which on a CPU is several times slower than this when its bounds are tensors."""
-    return x.maximum(low).minimum(high)
+def _code_range(grid: Tensor) -> Any:
+    """Zero point, lowest and highest code: as numbers where reading them is free, which spares many small ops."""
+    if is_readable(grid) and len(grid) == 1:
+        return grid.tolist()[0][ZERO : HIGH + 1]
+    return grid[:, ZERO : HIGH + 1, None, None].unbind(1)
+
+
+def _bounded(x: Tensor, low: Any, high: Any) -> Tensor:
+    """With tensors for bounds, `clamp` is several times slower on a CPU than two passes."""
+    return x.maximum(low).minimum(high) if isinstance(low, Tensor) else x.clamp(low, high)
 
 
 def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Tensor, gain: Tensor, rule: str) -> Tensor:
@@ -101,23 +109,23 @@ def quantize(x: Tensor, grid: Tensor, rule: str, with_passes: bool) -> tuple[Ten
         x = x + column(grid, SHIFT) if rule == "sign_shifted" else x
         limit = 1 if rule == "sign_clip" else math.inf
         return sign(x), compare(torch.le, x.abs(), limit) if with_passes else None
-    zero, low, high = (column(grid, index) for index in (ZERO, LOW, HIGH))
+    zero, low, high = _code_range(grid)
     steps, passes = in_steps(x, grid), None
     if rule == "round":
         rounded = steps.round_().add_(zero)
-        codes = bounded(rounded, low, high)
+        codes = _bounded(rounded, low, high)
         passes = compare(torch.eq, codes, rounded) if with_passes else None
     else:
-        codes = bounded(steps, low - zero, high - zero)
+        codes = _bounded(steps, low - zero, high - zero)
         if with_passes and rule in ("round_closed", "round_pact"):
             passes = compare(torch.eq, codes, steps)
         elif with_passes:
             passes = compare(torch.gt, steps, low - zero).mul_(compare(torch.lt, steps, high - zero))
         codes = codes.round_().add_(zero)
     takes_sign = high - low == 2
-    if not is_readable(grid) or any(takes_sign.flatten().tolist()):
-        codes = torch.where(takes_sign, sign(x), codes)
-    return codes, passes
+    if isinstance(takes_sign, Tensor):
+        return torch.where(takes_sign, sign(x), codes), passes
+    return sign(x) if takes_sign else codes, passes
 
 
 def gradients_from_input(upstream: Tensor, x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
