@@ -33,7 +33,8 @@ def _in_integers(
     """oneDNN's int8 convolution, about three times as fast as its float32 one. It takes unsigned inputs."""
     if len(codes) > 1 and codes.shape[2:].numel() == 1 and geometry == Geometry():
         # A linear layer's rows go several times faster as the pixels of one image.
-        return _in_integers(codes.transpose(0, 2), zero, weight_codes, factor, geometry, dtype).transpose(0, 2)
+        pixels = _in_integers(codes.transpose(0, 2), zero, weight_codes, factor, geometry, dtype)
+        return pixels.transpose(0, 2).detach()  # as a view, it could not be followed by an in-place activation
     unsigned, options = geometry.evened(codes, zero).view(torch.uint8) + 128, geometry.options()
     # Packing ignores the scales' values, but reads them one by one, so it gets a single one.
     packed = torch.ops.onednn.qconv_prepack(weight_codes, factor[:1], 1.0, zero + 128, *options, list(unsigned.shape))

@@ -53,6 +53,14 @@ def test_an_unbatched_image_and_an_in_place_activation_work():
     assert layer.weight.grad.abs().sum() > 0
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_in_place_activation_may_follow_a_layer_on_pooled_features(bias, backend, device):
+    layer, x = QuantConv2d(8, 4, 1, bias=bias).to(device), torch.randn(5, 8, 1, 1, device=device)
+    fastbin.calibrate(layer, [x]).eval()
+    actual, expected = (torch.autograd.grad(relu(layer(x)).sum(), layer.weight) for relu in (torch.relu_, torch.relu))
+    assert_close(actual, expected)
+
+
 def test_under_autocast_the_accumulators_stay_exact(backend, device):
     layer, x = QuantConv2d(64, 8, 3).to(device), torch.randn(2, 64, 5, 5, device=device, requires_grad=True)
     fastbin.calibrate(layer, [x])
