@@ -72,10 +72,8 @@ class Run(NamedTuple):
 
     def shown(self, config: Config) -> str:
         """The commands as a reader would type them."""
-        commands = self.commands(config, data=self.experiment.data, teacher="teacher", run="pretrained")
-        commands[0] += ["--output", "pretrained"] * (len(commands) > 1) + ["--output", "teacher"] * (
-            self.label == TEACHER
-        )
+        commands = self.commands(config, data=self.experiment.data, teacher="teacher", run="first")
+        commands[0] += ["--output", "first"] * (len(commands) > 1) + ["--output", "teacher"] * (self.label == TEACHER)
         return " && ".join(shlex.join(["python", *command]) for command in commands)
 
 
@@ -109,7 +107,7 @@ def train(run: Run, config: Config) -> Row:
     commands = run.commands(config, data=data, run=folder, teacher=run.teacher and run.teacher.folder(config))
     results = [
         _run_script(command, output)
-        for command, output in zip(commands, (folder, Path(f"{folder}-linear")), strict=False)
+        for command, output in zip(commands, (folder, Path(f"{folder}-second")), strict=False)
     ]
     last = results[-1]
     sweep = {setting: scores["top1"] for setting, scores in last.get("sweep", {}).items()}

@@ -1,5 +1,6 @@
 """The comparisons with the papers, ranked: a run that is cut short has the top of the list."""
 
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Literal
@@ -9,37 +10,69 @@ Size = Literal["full", "cpu"]
 FULL_EPOCHS = 400
 TEACHER, AS_IN_THE_PAPER = "float teacher", "irnet + CMIM, paper's settings"
 CMIM, BBG, SSQL, BEST = (f"recipes/{name}.py" for name in ("cmim_cifar", "bbg_cifar", "ssql_cifar", "best_cifar"))
-PEER = "bench/peers/irnet.py"
+QAT, LINEAR, PEER = "recipes/qat.py", "recipes/ssql_linear.py", "bench/peers/irnet.py"
 PLAIN = f"{CMIM} --cmim-weight 0"
 
 
 @dataclass(frozen=True)
+class Miniature:
+    """A size of an experiment that a CPU can finish."""
+
+    images: int = 10_000
+    epochs: int = 8
+    side: int = 16
+    batch_size: int = 128
+    narrow: bool = False
+
+    @property
+    def budget(self) -> str:
+        return f"{self.images:,} images, {self.epochs} epochs, {self.side} px" + ", quarter width" * self.narrow
+
+    def flags(self, script: str) -> str:
+        if script == LINEAR:
+            return "--limit 10000 --cache-features --standardize --lr 0.1 --epochs 30"
+        flags = f"--limit {self.images} --batch-size {self.batch_size} --epochs {self.epochs}"
+        flags += f" --image-size {self.side}" * (self.side != 32) + " --width 0.25" * self.narrow
+        flags += " --head-width 256 --predictor-width 128 --lr 0.2" * (script == SSQL)
+        return flags + " --precision bf16" * (script != PEER)  # the peer always takes it
+
+
+@dataclass(frozen=True)
 class Experiment:
-    """One table. In a run's flags, {teacher} is the folder of the table's float teacher of seed 0."""
+    """One table. In a run's flags, {teacher} is the folder of the table's float teacher of seed 0.
+
+    A run may have a second stage after "&&", for which {run} is the folder of the first. {half} is half the epochs.
+    """
 
     rank: str
     title: str
     data: str
     flags: str
-    """Those that all runs share at full size."""
+    """Those that all runs share."""
     runs: dict[str, str]
     """A script and its own flags, by label."""
-    cpu: tuple[str, str] | None = None
-    """The shared flags at a size for a CPU, and that budget in words."""
+    cpu: Miniature | None = None
 
     def budget(self, size: Size, epochs: int = FULL_EPOCHS) -> str:
-        return self.cpu[1] if size == "cpu" and self.cpu else f"all training images, {epochs} epochs"
+        return self.cpu.budget if size == "cpu" and self.cpu else f"all training images, {epochs} epochs"
 
     def commands(self, label: str, seed: int, size: Size, epochs: int = FULL_EPOCHS) -> list[list[str]]:
-        """Each without `python` and `--output`. Pretraining is followed by the linear evaluation of {run}."""
-        script, *own = shlex.split(self.runs[label])
-        shared = self.cpu[0] if size == "cpu" and self.cpu else f"{self.flags} --epochs {epochs}"
-        data, seeded = ["--data", "{data}"], ["--seed", str(seed)]
-        precision = ["--precision", "bf16"] if size == "cpu" and script != PEER else []  # the peer always takes it
-        training = [script, *data, *shared.split(), *precision, *own, *seeded]
-        if script != SSQL:
-            return [training]
-        return [training, ["recipes/ssql_linear.py", *data, "--model", "{run}", *seeded]]
+        """Each without `python` and `--output`. Pretraining is followed by its linear evaluation."""
+        small, run = self.cpu if size == "cpu" else None, self.runs[label]
+        run = run.replace("{half}", str(max((small.epochs if small else epochs) // 2, 1)))
+        commands = []
+        for stage in run.split(" && ") + [f"{LINEAR} --model {{run}}"] * run.startswith(SSQL):
+            script, *own = shlex.split(stage)
+            shared = "" if script == LINEAR else f"{self.flags} --epochs {epochs}"
+            flags = _without_repeats([*shared.split(), *(small.flags(script).split() if small else ()), *own])
+            commands.append([script, "--data", "{data}", *flags, "--seed", str(seed)])
+        return commands
+
+
+def _without_repeats(words: list[str]) -> list[str]:
+    """Each flag once, with its last values."""
+    flags = {flag.split()[0]: flag for flag in re.split(r" (?=--)", shlex.join(words)) if flag}
+    return shlex.split(" ".join(flags.values()))
 
 
 def _with_and_without_cmim(*schemes: str) -> dict[str, str]:
@@ -63,17 +96,12 @@ _BBG = {
     "bbg, no gate": f"{BBG} --gate plain",
 }
 _ADAM = "--optimizer adam --lr 0.01 --weight-decay 0 --schedule linear"
-_TINY = "--limit 10000 --batch-size 128 --epochs 8 --image-size 16"
-_TINY_BUDGET = "10,000 images, 8 epochs, 16 px"
+_TWO_STEPS = f"{QAT} {_ADAM} --scheme reactnet --teacher {{teacher}} --epochs {{half}}"
+_TINY, _NARROW = Miniature(), Miniature(narrow=True)
 
 
 def _on_test(
-    rank: str,
-    data: str,
-    model: str,
-    runs: dict[str, str],
-    topic: str = "",
-    cpu: tuple[str, str] | None = None,
+    rank: str, data: str, model: str, runs: dict[str, str], topic: str = "", cpu: Miniature | None = _NARROW
 ) -> Experiment:
     title = f"CIFAR-{data.removeprefix('cifar')} test, {model}" + (f", {topic}" if topic else "")
     return Experiment(rank, title, data, f"--model {model}", runs, cpu)
@@ -85,17 +113,13 @@ TABLES = (
         "cifar100",
         "resnet18_cifar",
         _with_and_without_cmim("irnet") | _WITH_TEACHER | _PAPER,
-        cpu=(f"--model resnet18_cifar --width 0.25 {_TINY}", f"{_TINY_BUDGET}, quarter width"),
     ),
     _on_test(
         "b",
         "cifar10",
         "resnet20_cifar",
         _with_and_without_cmim("irnet") | _WITH_TEACHER | _PAPER | _BBG | {"irnet, plain PyTorch peer": PEER},
-        cpu=(
-            "--model resnet20_cifar --limit 10000 --batch-size 64 --epochs 4",
-            "10,000 images, 4 epochs, 32 px",
-        ),
+        cpu=Miniature(epochs=4, side=32, batch_size=64),
     ),
     _on_test(
         "c",
@@ -103,9 +127,10 @@ TABLES = (
         "resnet18_cifar",
         {"SimSiam": f"{SSQL} --scheme float", "SSQL": SSQL},
         "linear evaluation",
+        Miniature(images=50_000, epochs=16, narrow=True),
     ),
     _on_test("d", "cifar100", "resnet18_cifar", _with_and_without_cmim("rbnn"), "RBNN"),
-    _on_test("d", "cifar10", "resnet20_cifar", _with_and_without_cmim("rbnn"), "RBNN"),
+    _on_test("d", "cifar10", "resnet20_cifar", _with_and_without_cmim("rbnn"), "RBNN", _TINY),
     _on_test("d", "cifar10", "vgg_small", _with_and_without_cmim("irnet", "rbnn")),
     _on_test("d", "cifar100", "vgg_small", _with_and_without_cmim("irnet", "rbnn")),
     Experiment(
@@ -122,12 +147,15 @@ TABLES = (
             f"irnet + CMIM, {count:,} negatives": f"{CMIM} --cmim-negatives {count}"
             for count in (64, 256, 1024, 4096, 16384)
         },
+        _NARROW,
     ),
     _on_test(
         "d",
         "cifar10",
         "resnet18_cifar",
         {
+            "SimSiam": f"{SSQL} --scheme float",
+            "SSQL": SSQL,
             "SSQL, no auxiliary loss": f"{SSQL} --ssql.no-auxiliary-loss",
             "SSQL, quantized target too": f"{SSQL} --ssql.quantized-target",
             "SSQL, quantized target alone": f"{SSQL} --ssql.quantized-target --ssql.no-quantized-prediction",
@@ -136,6 +164,7 @@ TABLES = (
         }
         | {f"SimSiam-PACT, {bits}": f"{SSQL} --scheme pact-{bits}" for bits in ("w4a4", "w3a3", "w2a4")},
         "SSQL's ablation",
+        Miniature(images=20_000, epochs=6, narrow=True),
     ),
     *(_on_test("e", data, "resnet18_cifar", {"best_cifar": BEST}, "best recipe") for data in ("cifar100", "cifar10")),
     Experiment(
@@ -151,10 +180,15 @@ TABLES = (
             "irnet + CMIM, literal form": f"{CMIM} --cmim-form literal",
             **_WITH_TEACHER,
             "best_cifar": f"{BEST} --lr 0.01 --teacher {{teacher}}",
+            "best_cifar, without labels": f"{BEST} --lr 0.01 --teacher {{teacher}} --label-weight 0 --temperature 1",
+            "best_cifar in two steps": f"{_TWO_STEPS} --real-weights && {_TWO_STEPS} --model {{run}}",
+            "reactnet, Adam + CMIM, teacher form": (
+                f"{CMIM} {_ADAM} --scheme reactnet --preset released --teacher {{teacher}}"
+            ),
             **_BBG,
             "irnet, Adam": f"{PLAIN} {_ADAM}",
             "reactnet, Adam": f"{PLAIN} {_ADAM} --scheme reactnet",
         },
-        (f"--model resnet20_cifar {_TINY} --held-out 0.1", _TINY_BUDGET),
+        _TINY,
     ),
 )
