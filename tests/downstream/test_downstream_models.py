@@ -56,6 +56,18 @@ def test_a_batch_with_no_objects_trains(kind):
     assert loss.requires_grad
 
 
+@pytest.mark.parametrize("other", [NOTHING, OBJECT])
+def test_ssd_learns_background_from_an_image_with_no_objects(other):
+    model, outputs = detector("ssd").train(), {}
+    model.net.head.register_forward_hook(lambda module, inputs, output: outputs.update(output))
+    loss = model([noise(), noise()], [NOTHING, other])["classification"]
+    gradient = torch.autograd.grad(loss, outputs["cls_logits"])[0][0]
+    mined = gradient[gradient.any(1)]
+    assert 3 <= len(mined) < len(gradient) / 4
+    assert (mined[:, 0] < 0).all()
+    assert (mined[:, 1:] > 0).all()
+
+
 @pytest.mark.parametrize("kind", ["ssd", "faster-rcnn-c4", "mask-rcnn"])
 def test_a_saved_detector_finds_the_same_boxes_whatever_its_batch(kind, tmp_path):
     model = detector(kind, scheme="w8a8")

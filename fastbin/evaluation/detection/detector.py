@@ -81,10 +81,28 @@ def _on_host(output: dict[str, Tensor]) -> Detections:
     return Detections(boxes, labels, scores, [encode_mask(mask) for mask in masks])
 
 
+class _SsdWithBackground(SSD):
+    """SSD mines negatives in proportion to an image's positives, so an image with no objects would teach nothing."""
+
+    def compute_loss(
+        self, targets: list[dict[str, Tensor]], outputs: dict[str, Tensor], anchors: list[Tensor], matches: list[Tensor]
+    ) -> dict[str, Tensor]:
+        losses = super().compute_loss(targets, outputs, anchors, matches)
+        if empty := [index for index, target in enumerate(targets) if not len(target["labels"])]:
+            # Each gives as many negatives as the batch's other images do on average, and weighs as one of them.
+            positives = max(int((torch.stack(matches) >= 0).sum()) // max(len(targets) - len(empty), 1), 1)
+            surprise = -outputs["cls_logits"][empty].log_softmax(2)[..., 0]
+            hardest = surprise.topk(min(int(self.neg_to_pos_ratio * positives), surprise.shape[1])).values
+            losses["classification"] = losses["classification"] + hardest.sum() / (positives * len(targets))
+        return losses
+
+
 def _ssd(backbone: nn.Module, spec: DetectorSpec) -> SSD:
     anchors = DefaultBoxGenerator(SSD_ASPECT_RATIOS, scales=SSD_SCALES)
     neck = SsdNeck(backbone, spec.head_width)
-    net = SSD(neck, anchors, (spec.size, spec.size), len(spec.classes) + 1, list(spec.mean), list(spec.std))
+    net = _SsdWithBackground(
+        neck, anchors, (spec.size, spec.size), len(spec.classes) + 1, list(spec.mean), list(spec.std)
+    )
     net.head.register_forward_hook(_to_fp32)
     return net
 
