@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -113,12 +114,20 @@ class TrainConfig:
         return [
             f"{flag(name)} was {before.get(name, 'absent')}, is now {now.get(name, 'absent')}"
             for name in before | now
-            if name not in self.FREE_ON_RESUME and before.get(name) != now.get(name)
+            if name not in self.FREE_ON_RESUME and _meant(name, before.get(name)) != _meant(name, now.get(name))
         ]
 
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def _meant(name: str, value: Any) -> Any:
+    """The same for every spelling of a path."""
+    if name not in ("data", "model", "teacher") or not isinstance(value, str):
+        return value
+    path = os.path.expanduser(value)
+    return os.path.realpath(path) if os.path.exists(path) else os.path.normpath(path)
 
 
 def _flattened(settings: dict[str, Any]) -> dict[str, Any]:

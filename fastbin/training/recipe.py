@@ -3,7 +3,9 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
+from io import StringIO
 from typing import Any, TypeVar
 
 import torch
@@ -63,6 +65,16 @@ def run_recipe(
     is_first = os.environ.get("RANK", "0") == "0"
 
     def parse(default: Config) -> Config:
+        try:
+            with redirect_stderr(StringIO()):
+                return tyro.cli(type(default), default=default, args=args, console_outputs=False)
+        except SystemExit as stop:  # tyro catches the config's own refusals too, and draws a box around them
+            cause = stop.__context__
+            while cause and not isinstance(cause, FastbinError):
+                cause = cause.__context__
+        if cause:
+            raise cause
+        # Aloud this time: it is --help, or a flag that tyro cannot read.
         return tyro.cli(type(default), default=default, args=args, console_outputs=is_first)
 
     try:

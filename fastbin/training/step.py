@@ -1,8 +1,8 @@
 """One optimizer step, from a raw batch to updated weights."""
 
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -73,6 +73,7 @@ class TrainStep:
             # Autocast's cache would hand a weight cast without gradient to a later pass that needs one.
             torch.autocast(self._device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False),
             nullcontext() if self._recomputes else batched_weights(model),
+            _explaining_batch_norm(),
         ):
             loss, scalars = (self.objective if module is None else module)(batch)
         penalty = regularization(model) if self._penalises else None
@@ -132,6 +133,19 @@ class TrainStep:
         self.optimizer.step()
         self.scaler.update()
         return {"grad_norm": norm, "halted": self._halted}
+
+
+@contextmanager
+def _explaining_batch_norm() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise FastbinError(
+            "This model has a BatchNorm on 1 x 1 feature maps, which cannot train on one image at a time. "
+            "Give each process at least 2: raise --batch-size, add training images, or use fewer processes."
+        ) from None
 
 
 def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype:

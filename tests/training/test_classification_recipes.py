@@ -151,6 +151,13 @@ def test_a_mistake_ends_in_one_line_before_any_file_is_made(flags, message, tmp_
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("scheme", ["float", "irnet"])
+def test_one_image_a_process_on_maps_of_one_pixel_is_explained(scheme, tmp_path):
+    flags = f"--model test_resnet --width None --scheme {scheme} --image-size 32 --batch-size 1 --output {tmp_path}"
+    with pytest.raises(SystemExit, match=r"^error: .*BatchNorm.*raise --batch-size"):
+        run_recipe(qat.main, QAT, args=flags.split())
+
+
 def test_a_teacher_of_other_classes_is_refused_unless_only_its_features_count(trained, tmp_path):
     data = write_classes(tmp_path, list("abcdefghij"), side=8)
     with pytest.raises(fastbin.FastbinError, match="was not trained on the 10 classes"):

@@ -159,9 +159,25 @@ def test_bad_flags_end_in_a_short_message_and_leave_no_folder(flags, message, tm
     monkeypatch.setattr(log, "find_spec", lambda name: None)
     with pytest.raises(SystemExit) as ended:
         run_recipe(train_toy, ToyConfig(), args=flags.split())
-    assert ended.value.code
-    assert message in f"{ended.value.code} {capsys.readouterr().err}"
+    assert (ended.value.code, capsys.readouterr().err) == (f"error: {message}", "")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("flags", "shown"), [("--help", "Peak learning rate"), ("--lr fast", "fast")])
+def test_the_parser_still_shows_its_help_and_its_own_errors(flags, shown, capsys):
+    with pytest.raises(SystemExit):
+        run_recipe(train_toy, ToyConfig(), args=flags.split())
+    assert shown in "".join(capsys.readouterr())
+
+
+def test_a_path_spelt_another_way_is_the_same_setting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("p", "q"):
+        (tmp_path / name).mkdir()
+    saved = ToyConfig(data="p", model="p").to_json()
+    for spelling in ("p/", "./p", str(tmp_path / "p")):
+        assert ToyConfig(data=spelling, model=spelling).differences(saved) == []
+    assert ToyConfig(data="q", model="p").differences(saved) == ["--data was p, is now q"]
 
 
 def test_the_demonstration_changes_defaults_but_not_flags(capsys):
