@@ -32,7 +32,7 @@ class Classifier:
             raise FastbinError(f"{source} does not take RGB images: its input has the shape {shape}.")
         self.source, self.device = source, choose_device(device, model)
         self.classes: list[str] = metadata.get("classes") or []
-        self.held_out_share: float = metadata.get("held_out", {}).get("share", DEFAULT_HELD_OUT)
+        self.metadata = metadata
         self.preprocessing = preprocessing_of(model)
         self.model = model.to(self.device, torch.float32)
         if self.device.type == "cuda":
@@ -87,8 +87,8 @@ def evaluate(
     Args:
         model: A run folder, a saved, packed or ONNX file, a Hugging Face Hub name, or a pretrained timm name.
         data: Class folders, or anything else that a recipe's --data takes. Classes are matched by name.
-        split: Data without a validation split has the same part held out as in training. For a folder of
-            test images only, say all.
+        split: Data without a validation split is scored on the images that the run held out. For a
+            folder of test images only, say all.
         held_out: Score this share of the training split, as a run with --held-out does.
         limit: At most this many images of a split, balanced over the classes.
         batch_size: Images in one pass.
@@ -98,16 +98,12 @@ def evaluate(
     """
     _require_positive(batch_size=batch_size, limit=limit)
     classifier = Classifier(model, device)
-    dataset = open_dataset(
-        data, limit=limit, val_limit=limit, held_out=held_out, default_held_out=classifier.held_out_share
-    )
-    assert dataset.val is not None
-    if split == "val" and dataset.holds_out_others(classifier.model):
-        raise FastbinError(
-            f"The run of {model} held out other images than these, so it may have trained on them: the files of "
-            f"{data} or the --held-out share differ. If it trained on none of {data}, add --split all."
-        )
-    parts = {"val": [dataset.val], "train": [dataset.train], "all": [dataset.train, dataset.val]}[split]
+    share = classifier.metadata.get("held_out", {}).get("share", DEFAULT_HELD_OUT)
+    choice: dict[str, Any] = {"held_out": held_out, "default_held_out": share, "earlier": {model: classifier.metadata}}
+    if split == "all":
+        choice = {"held_out": held_out, "default_held_out": 0}
+    dataset = open_dataset(data, limit=limit, val_limit=limit, scoring=True, **choice)
+    parts = [part for name, part in (("train", dataset.train), ("val", dataset.val)) if part and split in (name, "all")]
     scores = [
         evaluate_classifier(
             lambda images: classifier.in_order_of(dataset.classes, images),
@@ -121,7 +117,8 @@ def evaluate(
         )
         for part in parts
     ]
-    samples = sum(score["samples"] for score in scores)
+    if not (samples := sum(score["samples"] for score in scores)):
+        raise FastbinError(f"The run held out every image of {data}, so there is no training split to score.")
     result = {key: sum(s[key] * (s["samples"] / samples) for s in scores) for key in ("top1", "top5", "loss")}
     text = f"top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}% on {samples:,} images"
     print(dumps(result | {"samples": samples}) if json else text)

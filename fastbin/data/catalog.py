@@ -5,12 +5,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from fastbin.data.held_out import Earlier, with_held_out, with_unseen_validation
 from fastbin.data.notices import announce
 from fastbin.data.resized import with_resized_cache
 from fastbin.data.sources.cifar import open_cifar_files
 from fastbin.data.sources.digits import open_digits
 from fastbin.data.sources.folders import entries, open_folder, tar_files
 from fastbin.data.sources.hugging_face import open_hugging_face
+from fastbin.data.sources.labelling import CLASS_FOLDERS
 from fastbin.data.sources.named import NAMED_SETS, open_named
 from fastbin.data.sources.shards import open_shards
 from fastbin.data.splits import Dataset
@@ -29,6 +31,8 @@ def open_dataset(
     split_seed: int = 0,
     need_labels: bool = True,
     cache_size: int | None = None,
+    earlier: Earlier | None = None,
+    scoring: bool = False,
 ) -> Dataset:
     """List a data set's images without decoding them.
 
@@ -36,23 +40,28 @@ def open_dataset(
         source: A folder, an archive or a name; None stands for the bundled digits.
         limit, val_limit: At most so many training and validation images, balanced over the classes.
         held_out: Validate on this share of the training split, leaving the real validation split unseen.
-        default_held_out: The share for data that has no validation split.
+        default_held_out: The share for data that has no validation split. 0 leaves it without one.
         split_seed: Chooses those parts. It is not the run's seed, so that a later run with another seed
             is not scored on images that the model was trained on.
         need_labels: False also accepts images without classes. They have no `val` split, and with
             `held_out=0` none is made for images that have classes either.
         cache_size: Train from a cache of the images, shrunk once to this short side. Validation always
             reads the originals.
+        earlier: The `metadata` of trained models, by name. No image that they trained on is validated on.
+        scoring: Nothing will be trained. So one class is enough, and just what `earlier` held out is held out.
     """
     dataset = _open("digits" if source is None else os.fspath(source), not need_labels)
-    train, val = dataset.train, dataset.val
-    if held_out or (val is None and dataset.classes and (need_labels or held_out is None)):
-        share = held_out or default_held_out
-        train, val = train.hold_out(share, split_seed)
-        dataset = replace(dataset, held_out={"share": share, "digest": val.digest()})
+    if len(dataset.classes) == 1 and not scoring:
+        raise FastbinError(f"{source} has one class, {dataset.classes[0]!r}. {CLASS_FOLDERS}")
+    lacks_val = dataset.val is None and dataset.classes and (need_labels or held_out is None)
+    if share := held_out or (default_held_out if lacks_val else 0):
+        dataset = with_held_out(dataset, share, split_seed, earlier or {}, same_images=scoring)
         reason = "" if held_out else f"{dataset.name} has no validation split. "
-        announce(f"{reason}Validating on {len(val)} images held out of training (split seed {split_seed}).")
-    train = train.limit(limit, split_seed)
+        count = len(dataset.val or ())
+        announce(f"{reason}Validating on {count} images held out of training (split seed {split_seed}).")
+    else:
+        dataset = with_unseen_validation(dataset, earlier or {})
+    train, val = dataset.train.limit(limit, split_seed), dataset.val
     if cache_size is not None:
         train = with_resized_cache(train, cache_size)
     return replace(dataset, train=train, val=None if val is None else val.limit(val_limit, split_seed))

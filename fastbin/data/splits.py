@@ -5,7 +5,7 @@ import os
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -23,6 +23,8 @@ from fastbin.errors import FastbinError
 UNLABELLED = -1
 SMALL_SIDE = 96
 PROBED_IMAGES = 33
+TRAINED_BEFORE, NEW, HELD_BEFORE = range(3)
+"""What earlier runs did with an image, in rising order of its claim to be held out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,22 +81,30 @@ class Split:
         shuffled, place, class_size = self._shuffle_within_classes(seed)
         return self.take(shuffled[place < np.rint(share * class_size).clip(min=1)])
 
-    def hold_out(self, share: float, seed: int = 0) -> tuple[Self, Self]:
-        """The rest, and this share of every class. Where it can, a class keeps an image in the rest."""
+    def hold_out(self, share: float, seed: int = 0, pasts: np.ndarray | None = None) -> tuple[Self, Self]:
+        """The rest, and this share of every class. Where it can, a class keeps an image in the rest.
+
+        By `pasts`, the images HELD_BEFORE are taken first, and those TRAINED_BEFORE never.
+        """
         if not 0 < share < 1:
             raise FastbinError(f"The held-out share must be between 0 and 1; got {share}.")
-        shuffled, place, class_size = self._shuffle_within_classes(seed)
+        pasts = np.full(len(self), NEW) if pasts is None else pasts
+        shuffled, place, class_size = self._shuffle_within_classes(seed, pasts)
         held = class_size - place <= np.minimum(np.rint(share * class_size).clip(min=1), class_size - 1)
         if len(self) < 2:
             raise FastbinError("One image cannot be split into a training and a validation part.")
         if not held.any():
             announce("Every class has a single image: the held-out ones are of classes that are never trained.")
-            held[: min(max(round(share * len(self)), 1), len(self) - 1)] = True
+            count = min(max(round(share * len(self)), 1), len(self) - 1)
+            held[np.argsort(-pasts[shuffled], kind="stable")[:count]] = True
+        held &= pasts[shuffled] != TRAINED_BEFORE
         return self.take(shuffled[~held]), self.take(shuffled[held])
 
-    def _shuffle_within_classes(self, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _shuffle_within_classes(self, seed: int, sort_by: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         """Shuffled indices; and for each, how many of its class come before it, and its class's size."""
         shuffled = np.random.default_rng(seed).permutation(len(self))
+        if sort_by is not None:
+            shuffled = shuffled[np.argsort(sort_by[shuffled], kind="stable")]
         labels = self.labels.numpy()[shuffled] - UNLABELLED
         sizes = np.bincount(labels)
         place = np.empty_like(shuffled)
@@ -112,13 +122,8 @@ class Dataset:
     """None only where `open_dataset` was told that none is needed."""
     mirror: bool = True
     """Whether a mirrored image still shows its class. Digits and letters do not."""
-    held_out: dict[str, Any] | None = None
-    """The "share" and "digest" of `val`, before any limit, if it was taken from the training split."""
-
-    def holds_out_others(self, model: nn.Module) -> bool:
-        """Whether the model's run held out other images than this does, and so may have trained on these."""
-        before = getattr(model, "metadata", {}).get("held_out")
-        return bool(before and self.held_out and before["digest"] != self.held_out["digest"])
+    split_metadata: dict[str, Any] = field(default_factory=dict)
+    """For the model file: which images were held out and which were not, before any limit."""
 
     def preprocessing(self, size: int | None = None, model: nn.Module | None = None) -> Preprocessing:
         """The model's own, except that small images are not cropped and keep their size by default.

@@ -58,6 +58,10 @@ class ClassificationConfig(ImageConfig):
     def has_teacher(self) -> bool:
         return bool(self.teacher)
 
+    @property
+    def learns_from(self) -> tuple[str, ...]:
+        return (self.model, self.teacher) if self.teacher else (self.model,)
+
 
 class Classification(ImageTask):
     """`Classification(config).train()` is a whole supervised run. Other objectives start from its parts.

@@ -43,6 +43,14 @@ def check_output(config: TrainConfig, folder: Path | None = None) -> None:
         raise FastbinError(f"Cannot resume {folder}: it has no {CHECKPOINT}, and its model would be lost.")
 
 
+def resumed_checkpoint(config: TrainConfig) -> Path | None:
+    """The file that this run will continue from, if there is one."""
+    if not config.resume:
+        return None
+    path = (config.output or _latest_like(config)) / CHECKPOINT
+    return path if path.exists() else None
+
+
 @contextmanager
 def claim_folder(config: TrainConfig) -> Iterator[Path]:
     """The run's folder, made if need be, and locked until the block or the process ends."""

@@ -6,13 +6,17 @@ from typing import Any
 from torch import nn
 
 from fastbin.data import Augmentation, Batches, Split, eval_batches, open_dataset, train_batches
+from fastbin.data.held_out import RECORD, Earlier
 from fastbin.errors import FastbinError
 from fastbin.models import full_precision
 from fastbin.models.conversion import plan_of
+from fastbin.models.files import is_saved, read_model_file
 from fastbin.models.probe import probe
 from fastbin.schemes import Scheme, get_scheme
+from fastbin.training.checkpoint import read_checkpoint
 from fastbin.training.config import TrainConfig
-from fastbin.training.processes import say
+from fastbin.training.folder import resumed_checkpoint
+from fastbin.training.processes import on_main, say
 from fastbin.training.recipe import start
 from fastbin.training.sources import has_weights, open_classifier
 
@@ -44,6 +48,11 @@ class ImageConfig(TrainConfig):
         self.require_range("width", low=0.01)
         self.require_range("limit", "val_limit", "cache_size", low=1)
 
+    @property
+    def learns_from(self) -> tuple[str, ...]:
+        """The models whose training this run builds on."""
+        return (self.model,)
+
 
 class ImageTask:
     """Holds `process`, `dataset`, `model` and `preprocessing`, and makes this rank's loaders.
@@ -74,6 +83,7 @@ class ImageTask:
             held_out=config.held_out,
             need_labels=need_labels,
             cache_size=config.cache_size,
+            earlier=on_main(lambda: _earlier_runs(config)),
         )
         data = replace(data, mirror=data.mirror and config.flip)
         if config.label_fraction != 1:
@@ -98,17 +108,12 @@ class ImageTask:
         )
         origin = "trained" if has_weights(config.model) else "random"
         say(f"{config.model}: scheme {plan_of(self.model).scheme.name}, from {origin} weights.")
-        if self.knows_classes and data.holds_out_others(self.model):
-            say(
-                f"Warning: {config.model} held out other images. If it was trained on some of these, the scores "
-                "will be too high. A val folder keeps its images when others are added."
-            )
 
     @property
     def metadata(self) -> dict[str, Any]:
         """What the model file needs to classify an image, and to be scored on the same images again."""
-        held_out = {"held_out": self.dataset.held_out} if self.dataset.held_out else {}
-        return {"classes": list(self.dataset.classes), "preprocessing": self.preprocessing.to_json(), **held_out}
+        usage = {"classes": list(self.dataset.classes), "preprocessing": self.preprocessing.to_json()}
+        return usage | self.dataset.split_metadata
 
     def train_batches(self, augmentation: Augmentation | None = None) -> Batches:
         return train_batches(
@@ -126,6 +131,14 @@ class ImageTask:
 
     def _placement(self) -> dict[str, Any]:
         return vars(self.process) | {"workers": self.config.workers}
+
+
+def _earlier_runs(config: ImageConfig) -> Earlier:
+    """A resumed run goes by its own record alone, which gives it the split that it began with."""
+    if checkpoint := resumed_checkpoint(config):
+        metadata = read_checkpoint(checkpoint)["position"].get("metadata", {})
+        return {str(checkpoint.parent): metadata} if RECORD in metadata else {}
+    return {source: read_model_file(source).metadata for source in config.learns_from if is_saved(source)}
 
 
 def _runs_at(model: nn.Module, size: int) -> bool:

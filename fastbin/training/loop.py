@@ -12,6 +12,7 @@ import torch
 from accelerate import Accelerator
 
 from fastbin.data.batches import Batch, Batches
+from fastbin.data.held_out import RECORD
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
 from fastbin.models import Diagnostics
@@ -263,7 +264,9 @@ class _Run:
                 f"Cannot resume {self.folder}: the training data had {position['data']}, "
                 f"and now has {self._data_size()}."
             )
-        if changed := [key for key, value in position.get("metadata", {}).items() if self.metadata.get(key) != value]:
+        saved = position.get("metadata", {})
+        # The record follows the files' contents, and a damaged file may be mended between the parts of a run.
+        if changed := [key for key in saved if key != RECORD and self.metadata.get(key) != saved[key]]:
             raise FastbinError(
                 f"Cannot resume {self.folder}: the data has changed its {changed[0]}. "
                 "Put renamed or moved images back as they were."

@@ -119,7 +119,7 @@ class Pretraining(ImageTask):
             say(f"SSQL on {config.method}: each step runs in float, then at bits drawn from {bits}.")
 
     def train(self, evaluate: Evaluate) -> Result:
-        metadata = {"preprocessing": self.preprocessing.to_json()}
+        metadata = {"preprocessing": self.preprocessing.to_json()} | self.dataset.split_metadata
         result = train(self.config, self.objective, self.batches, evaluate, metadata)
         self.objective.warn_if_collapsed()
         on_main(lambda: save_backbone(result.folder))

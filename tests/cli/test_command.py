@@ -10,7 +10,6 @@ from fastbin.cli.__main__ import COMMANDS, main
 from fastbin.cli.plot import PLOTS
 from fastbin.data import Preprocessing
 from fastbin.recipes import qat
-from fastbin.training.image_task import ImageTask
 from tests.data.image_sets import class_files, marked, write
 from tests.deploy.trained import METADATA, SHALLOW, trained
 
@@ -173,7 +172,7 @@ def test_a_model_with_heads_loads_whole_and_is_not_exported_without_them(run, tm
             run(command)
 
 
-def test_eval_scores_the_images_that_the_run_held_out_or_refuses(run, tmp_path, capsys):
+def test_eval_scores_the_images_that_the_run_held_out_or_refuses(run, tmp_path):
     data = write(tmp_path / "data", class_files("", {"a": 0, "b": 200}, 20))
     config = qat.QatConfig(model="resnet20_cifar", width=0.25, scheme="float", data=str(data), max_steps=1)
     trained_run = qat.main(replace(config, held_out=0.05, output=tmp_path / "run"))
@@ -181,12 +180,28 @@ def test_eval_scores_the_images_that_the_run_held_out_or_refuses(run, tmp_path, 
     command = f"eval {trained_run.folder} --data {moved} --json"
     result = json.loads(run(command))
     assert (result["samples"], result["loss"]) == (2, pytest.approx(trained_run.metrics["loss"]))
-    write(moved, {"a/new.png": marked(0)})
-    with pytest.raises(SystemExit, match="held out other images"):
-        run(command)
+    write(moved, {"a/!new.png": marked(1)})
+    for file in list(moved.glob("b/*")):
+        file.rename(file.with_stem(file.stem[::-1] + "x"))
+    assert json.loads(run(command)) == pytest.approx(result)
+    packed = tmp_path / "packed.safetensors"
+    run(f"export {trained_run.folder} {packed}")
+    assert not fastbin.load(packed).metadata["image_checksums"]["trained_on"]
+    assert json.loads(run(f"eval {packed} --data {moved} --json")) == pytest.approx(result, rel=1e-4)
     assert json.loads(run(f"{command} --split all"))["samples"] == 41
-    ImageTask(replace(config, model=str(trained_run.folder), data=str(moved)))
-    assert "held out other images" in capsys.readouterr().out
+    other = write(tmp_path / "other", {"a/x.png": marked(2), "b/y.png": marked(3)})
+    with pytest.raises(SystemExit, match=r"no image that the run held out.*--split all"):
+        run(f"eval {trained_run.folder} --data {other}")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_eval_takes_a_folder_of_one_class(count, run, folder, tmp_path):
+    name = max((folder / "photos").iterdir(), key=lambda path: len(list(path.iterdir()))).name
+    write(
+        tmp_path, {f"{name}/{file.name}": file.read_bytes() for file in sorted(folder.glob(f"photos/{name}/*"))[:count]}
+    )
+    result = json.loads(run(f"eval run --data {tmp_path} --split all --json"))
+    assert (result["top1"], result["samples"]) == (100, count)
 
 
 def test_a_model_of_one_size_is_run_at_it_and_exported_at_no_other(run, tmp_path):

@@ -59,7 +59,10 @@ def test_tars_without_splits_have_a_part_held_out(tmp_path, files):
 
 def test_a_tar_of_a_folder_holds_out_the_same_images(tmp_path):
     write(tmp_path, under("set/", TRAIN) | {"set.tar": tarred(under("set/", TRAIN))})
-    assert open_dataset(tmp_path / "set.tar").held_out == open_dataset(tmp_path / "set").held_out is not None
+    packed, loose = (open_dataset(tmp_path / name).split_metadata for name in ("set.tar", "set"))
+    assert packed["held_out"] == loose["held_out"]
+    tarred_images, files = (open_dataset(tmp_path / name).train.source for name in ("set.tar", "set"))
+    assert tarred_images.checksum(3) == files.checksum(3) != files.checksum(4)
 
 
 @pytest.mark.parametrize("sidecar", ["cls", "json"])

@@ -11,6 +11,8 @@ from PIL import Image
 
 from fastbin.data.images import opened
 
+CHECKED_BYTES = 1 << 14
+
 
 class ImageSource(ABC):
     location: str | None = None
@@ -31,9 +33,30 @@ class ImageSource(ABC):
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         """The image, not yet decoded."""
 
+    def checksum(self, row: int) -> int:
+        """64 bits that follow the image's content, whatever it is called."""
+        with self.open(row) as image:
+            return short_hash(image.tobytes())
+
     def files(self) -> Iterable[str]:
         """The files that hold the images."""
         return ()
+
+
+def short_hash(content: bytes) -> int:
+    """64 bits. Not a CRC, which gives few distinct values for PNG files, since they hold their own."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def stored_checksum(path: str, start: int = 0, length: int | None = None) -> int:
+    """Of the length and the middle of a file, or of a part of one, so that a large photo costs one short read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            length = file.seek(0, os.SEEK_END) if length is None else length
+            file.seek(start + max(length - CHECKED_BYTES, 0) // 2)
+            return short_hash(b"%d %b" % (length, file.read(min(length, CHECKED_BYTES))))
+    except OSError:  # reading the image reports it
+        return 0
 
 
 def fingerprint(files: Iterable[str]) -> str:
@@ -96,6 +119,9 @@ class FileImages(ImageSource):
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         path = self.name(row)
         return opened(path, path)
+
+    def checksum(self, row: int) -> int:
+        return stored_checksum(self.name(row))
 
     def files(self) -> Iterable[str]:
         return map(self.name, range(len(self)))

@@ -10,7 +10,7 @@ from timm.data import create_reader
 
 from fastbin.data.images import UnreadableImageError, opened
 from fastbin.data.notices import announce
-from fastbin.data.sources.base import ImageSource
+from fastbin.data.sources.base import ImageSource, short_hash
 from fastbin.data.sources.labelling import NO_CLASS, Listing, choose_splits, labelled_dataset
 from fastbin.data.splits import UNLABELLED, Dataset
 from fastbin.errors import FastbinError
@@ -35,6 +35,13 @@ class HuggingFaceImages(ImageSource):
                 return opened(file.read(), self.name(row))
         except (OSError, TypeError) as error:  # a path that is gone; a null in the image column
             raise UnreadableImageError(f"Cannot read {self.name(row)}: {error}") from None
+
+    def checksum(self, row: int) -> int:
+        try:
+            with self.reader[row][0] as file:
+                return short_hash(file.read())
+        except (OSError, TypeError):  # `open` reports it
+            return 0
 
     def files(self) -> Iterable[str]:
         return [file["filename"] for file in self.reader.dataset.cache_files]

@@ -16,6 +16,7 @@ TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "validation", "valid", "test", "testing")
 SPLIT_NAMES = TRAIN_NAMES + VALIDATION_NAMES
 NO_CLASS = ""
+CLASS_FOLDERS = "Each class needs its own folder, such as train/cat/1.jpg or cat/1.jpg."
 TARGET_FOLDERS = frozenset({"masks", "labels", "annotations", "depth", "depths"})
 
 
@@ -85,10 +86,10 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
     if val is None:
         _refuse_splits_as_classes(train)
     loose = train.loose_image()
-    if loose or len(set(train.classes)) < 2:
+    if loose or (allow_unlabelled and len(set(train.classes)) < 2):
         fault = f"{loose} has no class" if loose else f"{train.where} has one class, {train.classes[0]!r}"
         if not allow_unlabelled:
-            raise FastbinError(f"{fault}. Each class needs its own folder, such as train/cat/1.jpg or cat/1.jpg.")
+            raise FastbinError(f"{fault}. {CLASS_FOLDERS}")
         announce(f"Using the images without labels: {fault}.")
         return Dataset(name, (), Split.of(train.source, np.full(len(train.source), UNLABELLED)), None)
     if val is not None and not len(val.source):

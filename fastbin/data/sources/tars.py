@@ -14,7 +14,7 @@ from PIL import Image
 
 from fastbin.data.cache import cache_path, load_arrays, save_arrays
 from fastbin.data.images import IMAGE_SUFFIXES, UnreadableImageError, opened
-from fastbin.data.sources.base import ImageSource, PackedNames, fingerprint
+from fastbin.data.sources.base import ImageSource, PackedNames, fingerprint, stored_checksum
 from fastbin.data.sources.folders import is_clutter
 from fastbin.errors import FastbinError
 
@@ -122,6 +122,10 @@ class TarImages(ImageSource):
                 return opened(file.read(length), self.name(row))
         except OSError as error:
             raise UnreadableImageError(f"Cannot read {self.name(row)}: {error}") from None
+
+    def checksum(self, row: int) -> int:
+        tar, member = self.members[row]
+        return stored_checksum(self.tars[tar].path, *self.tars[tar].spans[member].tolist())
 
     def files(self) -> Iterable[str]:
         return (tar.path for tar in self.tars)
