@@ -1,6 +1,8 @@
 """`fastbin eval` and `fastbin predict`."""
 
+import os
 import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
 from json import dumps
 from pathlib import Path
@@ -11,10 +13,10 @@ from torch import Tensor, nn
 from tyro.conf import Positional
 
 from fastbin.cli.opening import choose_device, open_trained, preprocessing_of
-from fastbin.data import eval_batches, open_dataset
+from fastbin.data import Dataset, Split, eval_batches, open_dataset
 from fastbin.data.catalog import DEFAULT_HELD_OUT
 from fastbin.data.images import IMAGE_SUFFIXES
-from fastbin.data.sources.folders import walk
+from fastbin.data.sources.folders import entries, list_images, walk
 from fastbin.errors import FastbinError
 from fastbin.models.probe import usual_input_shape
 from fastbin.training.accuracy import evaluate_classifier
@@ -69,6 +71,15 @@ def _require_positive(**values: int | None) -> None:
             raise FastbinError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
 
 
+def _class_folder(folder: Path, classes: Sequence[str], limit: int | None) -> Dataset | None:
+    """photos/cat, if it holds images and no folders, and the model knows the class cat."""
+    name = unicodedata.normalize("NFC", Path(os.path.abspath(folder)).name)
+    if name not in classes or not folder.is_dir() or any(entry.is_dir() for entry in entries(folder)):
+        return None
+    images = list_images(folder).source
+    return Dataset(name, (name,), Split.of(images, [0] * len(images)).limit(limit), None) if len(images) else None
+
+
 def evaluate(
     model: Positional[str],
     data: str,
@@ -88,7 +99,7 @@ def evaluate(
         model: A run folder, a saved, packed or ONNX file, a Hugging Face Hub name, or a pretrained timm name.
         data: Class folders, or anything else that a recipe's --data takes. Classes are matched by name.
         split: Data without a validation split is scored on the images that the run held out. For a
-            folder of test images only, say all.
+            folder of test images only, or one class's own folder, say all.
         held_out: Score this share of the training split, as a run with --held-out does.
         limit: At most this many images of a split, balanced over the classes.
         batch_size: Images in one pass.
@@ -102,7 +113,8 @@ def evaluate(
     choice: dict[str, Any] = {"held_out": held_out, "default_held_out": share, "earlier": {model: classifier.metadata}}
     if split == "all":
         choice = {"held_out": held_out, "default_held_out": 0}
-    dataset = open_dataset(data, limit=limit, val_limit=limit, scoring=True, **choice)
+    one_class = _class_folder(Path(data).expanduser(), classifier.classes, limit) if split == "all" else None
+    dataset = one_class or open_dataset(data, limit=limit, val_limit=limit, scoring=True, **choice)
     parts = [part for name, part in (("train", dataset.train), ("val", dataset.val)) if part and split in (name, "all")]
     scores = [
         evaluate_classifier(

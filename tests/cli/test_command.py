@@ -200,8 +200,9 @@ def test_eval_takes_a_folder_of_one_class(count, run, folder, tmp_path):
     write(
         tmp_path, {f"{name}/{file.name}": file.read_bytes() for file in sorted(folder.glob(f"photos/{name}/*"))[:count]}
     )
-    result = json.loads(run(f"eval run --data {tmp_path} --split all --json"))
-    assert (result["top1"], result["samples"]) == (100, count)
+    for data in (tmp_path, tmp_path / name):
+        result = json.loads(run(f"eval run --data {data} --split all --json"))
+        assert (result["top1"], result["samples"]) == (100, count)
 
 
 def test_a_model_of_one_size_is_run_at_it_and_exported_at_no_other(run, tmp_path):
