@@ -1,14 +1,17 @@
 """File sizes, and inference latency beside the float model: python -m bench.deploy
 
 On a GPU the packed engine meets the compiled bf16 model, each as a CUDA graph. On a CPU both run in
-ONNX Runtime. The weights are random, which changes neither sizes nor times.
+ONNX Runtime, with a large batch in slices, as `fastbin.load` runs it, and whole; the float model is credited with the
+faster way. The weights are random, which changes neither sizes nor times.
 """
 
+import copy
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -69,10 +72,13 @@ def check(found: Tensor, expected: Tensor) -> None:
         raise RuntimeError(f"The timed model computes something else: similarity {similarity:.2f}.")
 
 
-def cpu_runner(packed: Path, onnx: Path, size: int) -> Runner:
+def cpu_runners(packed: Path, onnx: Path, size: int) -> list[Runner]:
+    """The first runs a batch in slices, and the second whole."""
     runner, images = fastbin.load(onnx), torch.randn(CHECKED_IMAGES, 3, size, size)
     check(runner(images), fastbin.load(packed)(images))
-    return runner
+    whole: Any = copy.copy(runner)
+    whole.slice_size = None
+    return [runner, whole]
 
 
 def compiled_float(name: str) -> Runner:
@@ -96,20 +102,21 @@ def measure(config: Config, device: torch.device, folder: Path) -> Iterator[Row]
     size, on_gpu = config.image_size, device.type == "cuda"
     table = "Packed engine beside compiled float" if on_gpu else "ONNX Runtime on a CPU"
 
-    def run(name: str, scheme: str) -> tuple[list[float], dict[int, float]]:
+    def run(name: str, scheme: str) -> tuple[list[float], dict[int, list[float]]]:
         packed, onnx = export_files(name, scheme, size, folder)
         if on_gpu:
-            runner = compiled_float(name) if scheme == "float" else gpu_runner(packed, size)
+            runners = [compiled_float(name) if scheme == "float" else gpu_runner(packed, size)]
         else:
-            runner = cpu_runner(packed, onnx, size)
+            runners = cpu_runners(packed, onnx, size)
         latencies = {}
         for batch in config.batches:
             images = torch.randn(batch, 3, size, size, device=device)
             images = images.to(torch.bfloat16, memory_format=torch.channels_last) if on_gpu else images
-            latencies[batch] = time_call(partial(runner, images), device, config.seconds).median_ms
+            calls = [partial(runner, images) for runner in (runners if batch > 1 else runners[:1])]
+            latencies[batch] = [time_call(call, device, config.seconds).median_ms for call in calls]
         return [round(file.stat().st_size / 1e6, 2) for file in (packed, onnx)], latencies
 
-    floats: dict[str, tuple[list[float], dict[int, float]]] = {}
+    floats: dict[str, tuple[list[float], dict[int, list[float]]]] = {}
     for name, scheme in (case.split(":") for case in config.cases):
         floats[name] = (float_mb, _), float_ms = floats.get(name) or run(name, "float")
         (packed_mb, onnx_mb), latencies = run(name, scheme)
@@ -122,7 +129,9 @@ def measure(config: Config, device: torch.device, folder: Path) -> Iterator[Row]
             "ONNX MB": onnx_mb,
         }
         for batch, ms in latencies.items():
-            times = {"float ms": float_ms[batch], "quantized ms": ms, "speed-up": float_ms[batch] / ms}
+            best_float = min(float_ms[batch])
+            times = {"float ms": best_float, "quantized ms": ms[0], "speed-up": best_float / ms[0]}
+            times |= {} if on_gpu else {"speed-up, unsliced": float_ms[batch][-1] / ms[-1]}
             yield {"table": f"{table}, {size} px", **case, "batch": batch} | {k: round(v, 2) for k, v in times.items()}
 
 

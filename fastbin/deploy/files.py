@@ -12,7 +12,7 @@ from fastbin.errors import FastbinError
 from fastbin.models.files import read_model_file, unwrapped, write_atomically, write_model_file
 
 ONNX_SUFFIX, PACKED_SUFFIX = ".onnx", ".safetensors"
-ONNX_METADATA_KEY = "fastbin"
+ONNX_METADATA_KEY, ONNX_SLICES_KEY = "fastbin", "fastbin.may_slice"
 
 
 def require_for_onnx(*packages: str) -> None:

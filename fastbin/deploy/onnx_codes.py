@@ -36,27 +36,43 @@ def _signs(
     return write("Where", write("GreaterOrEqual", x, threshold.reshape(shape)), plus, minus)
 
 
-def input_codes(write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool) -> Codes:
+def input_codes(
+    write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool, qdq: bool = False
+) -> Codes:
     scale, zero, low, high = quantizer.grid()[0, : rules.HIGH + 1].numpy()
     if _is_sign(quantizer):
         return Codes(_signs(write, quantizer, x, channels_first, np.uint8(2), np.uint8(0)), scale, np.uint8(1), 2)
-    name, largest = write("QuantizeLinear", x, scale, np.uint8(zero - low)), int(high - low)
+    # ONNX Runtime moves a QuantizeLinear of constants ahead of a MaxPool, which is far slower in uint8.
+    would_move = not qdq and x in write.makers and write.makers[x].op_type == "MaxPool"
+    name = write("QuantizeLinear", x, write.unfolded(scale) if would_move else scale, np.uint8(zero - low))
+    largest = int(high - low)
     if largest < 255:
         name = write("Clip", name, np.uint8(0), np.uint8(largest))
     return Codes(name, scale, np.uint8(zero - low), largest)
 
 
+def input_steps(write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool) -> str:
+    """The quantized input over its scale: whole numbers, as floats."""
+    if _is_sign(quantizer):
+        return _signs(write, quantizer, x, channels_first, np.float32(1), np.float32(-1))
+    codes = input_codes(write, quantizer, x, channels_first)
+    # After a DequantizeLinear, ONNX Runtime would round the next layer's float weights to 8 bits.
+    return write("Sub", write("Cast", codes.name, to=TensorProto.FLOAT), np.float32(codes.zero))
+
+
+def input_scale(quantizer: InputQuantizer) -> np.ndarray:
+    return quantizer.grid()[0, rules.SCALE].numpy()
+
+
 def input_values(write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool, qdq: bool) -> str:
     """The quantized input, as floats."""
+    scale = input_scale(quantizer)
     if _is_sign(quantizer):
-        scale = quantizer.grid()[0, rules.SCALE].numpy()
         return _signs(write, quantizer, x, channels_first, scale, -scale)
-    codes = input_codes(write, quantizer, x, channels_first)
-    if qdq:
-        return write("DequantizeLinear", codes.name, codes.scale, codes.zero)
-    # After a DequantizeLinear, ONNX Runtime would round the next layer's float weights to 8 bits.
-    steps = write("Sub", write("Cast", codes.name, to=TensorProto.FLOAT), np.float32(codes.zero))
-    return write("Mul", steps, codes.scale)
+    if not qdq:
+        return write("Mul", input_steps(write, quantizer, x, channels_first), scale)
+    codes = input_codes(write, quantizer, x, channels_first, qdq)
+    return write("DequantizeLinear", codes.name, codes.scale, codes.zero)
 
 
 class Weights(NamedTuple):

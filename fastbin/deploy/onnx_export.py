@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from fastbin.deploy.files import ONNX_METADATA_KEY
+from fastbin.deploy.files import ONNX_METADATA_KEY, ONNX_SLICES_KEY
 from fastbin.deploy.onnx_codes import input_values
-from fastbin.deploy.onnx_graph import GraphWriter
+from fastbin.deploy.onnx_graph import GraphWriter, attributes_of
+from fastbin.deploy.onnx_layout import Shapes, write_float_node
 from fastbin.deploy.onnx_products import ProductWriter, Site
-from fastbin.deploy.onnx_trace import MARKER_DOMAIN, VALUES, trace
+from fastbin.deploy.onnx_trace import MARKER_DOMAIN, PRODUCT, VALUES, trace
 from fastbin.errors import FastbinError
 from fastbin.models.conversion import plan_of
 from fastbin.models.probe import usual_input_shape
@@ -30,19 +31,36 @@ def _example(engine: nn.Module, metadata: dict[str, Any]) -> Tensor:
     return torch.zeros([*shape[:2], size, size] if size and len(shape) == 4 else shape)
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
+def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from _all_nodes(attribute.g) if attribute.HasField("g") else ()
+            yield from _all_nodes(attribute.g.node)
+
+
+def _inputs(nodes: Iterable[onnx.NodeProto]) -> list[str]:
+    return [name for node in _all_nodes(nodes) for name in node.input]
 
 
 def _readers(graph: onnx.GraphProto) -> Counter[str]:
-    return Counter([*(name for node in _all_nodes(graph) for name in node.input), *(o.name for o in graph.output)])
+    return Counter([*_inputs(graph.node), *(output.name for output in graph.output)])
+
+
+def _shapes(graph: onnx.GraphProto) -> Shapes:
+    types = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    known = {name: [size.dim_value for size in of.shape.dim] for name, of in types.items() if of.HasField("shape")}
+    return known | {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+
+
+def _keep_what_is_read(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], constants: dict[str, Any]) -> None:
+    read, kept = {output.name for output in graph.output}, []
+    for node in reversed(nodes):
+        if read.intersection(node.output):
+            read.update(_inputs([node]))
+            kept.append(node)
+    del graph.node[:], graph.initializer[:]
+    graph.node.extend(reversed(kept))
+    graph.initializer.extend(tensor for name, tensor in constants.items() if name in read)
 
 
 def _foldable_norms(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
@@ -56,14 +74,14 @@ def _foldable_norms(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
 
 
 def _site(layer: Any, marker: onnx.NodeProto, norm: onnx.NodeProto | None, constants: dict[str, Any]) -> Site:
-    found = _attributes(marker)
+    found = attributes_of(marker)
     gain = np.ones(len(layer.weight_codes))
     bias = None if layer.bias is None else layer.bias.double().numpy()
     if norm is not None:
         weight, shift, mean, variance = (
             numpy_helper.to_array(constants[name]).astype(float) for name in norm.input[1:]
         )
-        gain = weight / np.sqrt(variance + _attributes(norm).get("epsilon", 1e-5))
+        gain = weight / np.sqrt(variance + attributes_of(norm).get("epsilon", 1e-5))
         bias = ((0 if bias is None else bias) - mean) * gain + shift
     geometry = Geometry(*found["geometry"]) if "geometry" in found else None
     sizes = found.get("size", []), found.get("output_size", [])
@@ -76,12 +94,16 @@ def _write_out_markers(graph: onnx.GraphProto, engine: nn.Module, qdq: bool) -> 
     # Folded scales may be negative or 0, which the readers of QDQ graphs do not expect.
     norms = {} if qdq else _foldable_norms(graph)
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    folded = set()
+    shapes, folded = _shapes(graph), set()
+    has_products = any(node.op_type == PRODUCT for node in graph.node)
     for node in graph.node:
         if node.domain != MARKER_DOMAIN:
-            write.nodes += [] if node.output[0] in folded else [node]
+            if qdq or not has_products:
+                write.append(node)
+            elif node.output[0] not in folded:
+                write_float_node(write, node, shapes)
             continue
-        found = _attributes(node)
+        found = attributes_of(node)
         write.scope = found["module"].decode()
         module: Any = engine.get_submodule(write.scope)
         norm = None
@@ -93,11 +115,7 @@ def _write_out_markers(graph: onnx.GraphProto, engine: nn.Module, qdq: bool) -> 
             write_product(_site(module, node, norm, constants))
         write.rename_last((norm or node).output[0])
         folded.add((norm or node).output[0])
-    del graph.node[:]
-    graph.node.extend(write.nodes)
-    readers = _readers(graph)
-    del graph.initializer[:]
-    graph.initializer.extend(tensor for name, tensor in (constants | write.constants).items() if readers[name])
+    _keep_what_is_read(graph, write.nodes, constants | write.constants)
 
 
 def _strip(model: onnx.ModelProto) -> None:
@@ -105,7 +123,7 @@ def _strip(model: onnx.ModelProto) -> None:
     graph = model.graph
     del graph.value_info[:]
     part: Any
-    for part in (model, graph, *_all_nodes(graph), *graph.input, *graph.output, *graph.initializer):
+    for part in (model, graph, *_all_nodes(graph.node), *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
     standard = [opset for opset in model.opset_import if not opset.domain]
@@ -120,11 +138,12 @@ def to_onnx(engine: nn.Module, metadata: dict[str, Any], example: Tensor | None,
     example = _example(engine, metadata) if example is None else example
     if not isinstance(example, Tensor) or not example.is_floating_point() or example.dim() < 2 or not len(example):
         raise FastbinError("The example must be one batch of floats, such as torch.zeros(1, 3, 224, 224).")
-    model = trace(engine.float(), example.detach().to("cpu", torch.float32))
+    model, may_slice = trace(engine.float(), example.detach().to("cpu", torch.float32))
     _write_out_markers(model.graph, engine, qdq)
     _strip(model)
     if metadata.get("preprocessing") and example.dim() == 4 and example.shape[2] == example.shape[3]:
         metadata = metadata | {"preprocessing": metadata["preprocessing"] | {"size": example.shape[3]}}
-    helper.set_model_props(model, {ONNX_METADATA_KEY: json.dumps(metadata)})
+    properties = {ONNX_METADATA_KEY: metadata, ONNX_SLICES_KEY: may_slice}
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in properties.items()})
     onnx.checker.check_model(model)
     return model

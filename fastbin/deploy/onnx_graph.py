@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -19,6 +20,7 @@ class GraphWriter:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, onnx.TensorProto] = {}
+        self.makers: dict[str, onnx.NodeProto] = {}
         self.scope = ""
         self._numbers = count()
 
@@ -34,21 +36,39 @@ class GraphWriter:
     def __call__(self, operator: str, *inputs: Value, **attributes: Any) -> str:
         """Add a node, and return the name of its output."""
         name = f"{self.scope}/{operator}_{next(self._numbers)}"
-        self.nodes.append(helper.make_node(operator, [*map(self.name_of, inputs)], [name], name, **attributes))
+        self.append(helper.make_node(operator, [*map(self.name_of, inputs)], [name], name, **attributes))
         return name
+
+    def append(self, node: onnx.NodeProto) -> None:
+        self.nodes.append(node)
+        self.makers.update(dict.fromkeys(node.output, node))
 
     def rename_last(self, name: str) -> None:
         self.nodes[-1].output[0] = name
+        self.makers[name] = self.nodes[-1]
+
+    def unfolded(self, constant: np.ndarray | np.generic) -> str:
+        """A float constant that ONNX Runtime does not know to be one, so its rules for constants leave it alone."""
+        return self("Mul", self._one, constant)
+
+    @cached_property
+    def _one(self) -> str:
+        # It folds no DequantizeLinear, but would copy one for each reader.
+        return self("Abs", self("DequantizeLinear", np.uint8(1), np.float32(1)))
 
     def choose(self, condition: str, if_true: Callable[[], str], if_false: Callable[[], str]) -> str:
-        """An If node over the float values that the two functions write."""
+        """An If node over the int32 values that the two functions write."""
         outer, branches = self.nodes, {}
         for key, write in (("then_branch", if_true), ("else_branch", if_false)):
             self.nodes = []
-            output = helper.make_tensor_value_info(write(), onnx.TensorProto.FLOAT, None)
+            output = helper.make_tensor_value_info(write(), onnx.TensorProto.INT32, None)
             branches[key] = helper.make_graph(self.nodes, output.name, [], [output])
         self.nodes = outer
         return self("If", condition, **branches)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def integers(*values: int) -> np.ndarray:

@@ -90,11 +90,23 @@ def _quiet_exporter() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def trace(engine: nn.Module, example: Tensor) -> onnx.ModelProto:
-    """Export with a dynamic batch. This uses the engine up: its layers then only make markers."""
+def _rows_are_independent(engine: nn.Module, example: Tensor) -> bool:
+    """Whether each output has a row for each input, which the rest of the batch does not change."""
+    inputs = torch.randn(3, *example.shape[1:], generator=torch.Generator().manual_seed(0))
+    outputs = (torch.utils._pytree.tree_leaves(engine(inputs[[0, other]])) for other in (1, 2))
+    return all(
+        isinstance(a, Tensor) and a.shape[:1] == (2,) and torch.equal(a[0], b[0]) for a, b in zip(*outputs, strict=True)
+    )
+
+
+def trace(engine: nn.Module, example: Tensor) -> tuple[onnx.ModelProto, bool]:
+    """A graph with a dynamic batch, and whether a batch may be run in slices.
+
+    This uses the engine up: its layers then only make markers.
+    """
     try:
         with torch.no_grad():
-            outputs = engine(example[:1])
+            outputs, may_slice = engine(example[:1]), _rows_are_independent(engine, example)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise FastbinError(f"The model does not run on an input of shape {list(example.shape)}: {error}") from error
     for name, module in engine.named_modules():
@@ -121,4 +133,4 @@ def trace(engine: nn.Module, example: Tensor) -> onnx.ModelProto:
             raise FastbinError(f"PyTorch cannot export {type(engine).__name__} to ONNX: {reason}") from error
         assert exported is not None
         onnxscript.optimizer.optimize(exported.model, output_size_limit=_LARGEST_FOLDED)
-    return exported.model_proto
+    return exported.model_proto, may_slice

@@ -91,7 +91,52 @@ def test_w8a8_runs_every_quantized_layer_on_integer_kernels(eight_bits):
     operators = operators_that_run(path)
     assert operators["MatMulIntegerToFloat"] == len(quantized_layers(model))
     assert operators["Conv"] + operators["FusedConv"] == 1
-    assert not {"If", "MatMul", "BatchNormalization"} & operators.keys()
+    assert not {"If", "MatMul", "BatchNormalization", "Cast", "Sub"} & operators.keys()
+    assert operators["Add"] == 4, "the shortcuts; each bias is added inside its product"
+    assert operators["Transpose"] <= 3, "the stem's codes and values, and the head's input"
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expand = nn.Sequential(nn.Conv2d(8, 16, 1), nn.BatchNorm2d(16), nn.Hardswish())
+        self.depthwise = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1, groups=16) for _ in range(2)))
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 16, 1), nn.Hardsigmoid())
+        self.project = nn.Sequential(nn.Conv2d(16, 8, 1), nn.PReLU(8))
+        self.by_row, self.by_column = nn.Parameter(torch.rand(8, 1) + 0.5), nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        y = self.depthwise(self.expand(x))
+        return x + (self.project(y * self.gate(y)) * self.by_row - self.by_column).clamp(max=1)
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "reactnet"])
+def test_broadcasts_and_depthwise_layers_between_integer_products(scheme, tmp_path):
+    """Channels, rows and columns all number 8, so a wrong axis would run without an error."""
+    torch.manual_seed(0)
+    stem, head = [nn.Conv2d(3, 8, 1), nn.MaxPool2d(2)], [nn.Flatten(), nn.Linear(8**3, 10)]
+    model = nn.Sequential(*stem, InvertedResidual(), InvertedResidual(), *head)
+    model = settle(fastbin.quantize(model, scheme, images()), images(8))
+    assert_same_logits(exported(model, tmp_path)(images(12)), model(images(12)))
+    operators = operators_that_run(tmp_path / "model.onnx")
+    assert operators["MatMulIntegerToFloat"] >= 4
+    assert operators["QLinearConv"] == 0
+
+
+def test_pooling_stays_in_float(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(2), QuantConv2d(4, 4, 1, weight=8, activation=8))
+    exported(settle(model, images()), tmp_path, example=images())
+    in_order = list(operators_that_run(tmp_path / "model.onnx"))
+    assert in_order.index("MaxPool") < in_order.index("QuantizeLinear")
+
+
+@pytest.mark.parametrize("mixes_images", [False, True])
+def test_a_large_batch_runs_in_slices_unless_that_would_change_it(mixes_images, tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 2, 8, 8), nn.BatchNorm2d(2, track_running_stats=not mixes_images)).eval()
+    x = images(2 * torch.get_num_threads() + 1, 224)
+    runner = exported(model, tmp_path, example=x)
+    assert runner.slice_size == (None if mixes_images else torch.get_num_threads())
+    torch.testing.assert_close(runner(x), model(x), rtol=1e-4, atol=1e-4)
 
 
 def test_the_file_is_standard_has_a_dynamic_batch_and_names_no_path(eight_bits):
