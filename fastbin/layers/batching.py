@@ -8,10 +8,13 @@ import torch
 from torch import nn
 
 from fastbin.layers.base import QuantLayer, quantized_layers
+from fastbin.ops import host
 from fastbin.ops.backend import uses_kernels
 from fastbin.ops.weights import QuantizedWeight, quantize_weight
 from fastbin.quantizers import FilterQuantizer
 from fastbin.quantizers.base import filter_rows, shaped_like
+
+_LARGEST_STACKED_BY_REFERENCE = 2**16  # the references make many passes, which must stay in the cache
 
 
 class _WeightGroup:
@@ -36,17 +39,21 @@ class _WeightGroup:
         if len(latents) == 1:
             return [quantizers[0](latents[0], dtype)]
         sizes = [latent.shape[0] for latent in latents]
-        settings = [quantizer.settings().expand(size, -1) for quantizer, size in zip(quantizers, sizes, strict=True)]
+        settings = [quantizer.settings() for quantizer in quantizers]
+        if host.is_readable(settings[0]) and all(torch.equal(settings[0], other) for other in settings):
+            shared = settings[0]
+        else:
+            shared = torch.cat([own.expand(size, -1) for own, size in zip(settings, sizes, strict=True)])
         filters = torch.cat([filter_rows(latent) for latent in latents])
-        stacked = quantize_weight(filters, torch.cat(settings), quantizers[0].how, dtype)
+        stacked = quantize_weight(filters, shared, quantizers[0].how, dtype)
         parts = zip(stacked.value.split(sizes), stacked.codes.split(sizes), stacked.scale.split(sizes), strict=True)
         return [shaped_like(QuantizedWeight(*part), latent) for part, latent in zip(parts, latents, strict=True)]
 
 
 def _group_key(name: str, layer: QuantLayer) -> object:
     quantizer, weight = layer.weight_quantizer, layer.weight
-    # Stacking saves launches, and on a CPU there are none to save.
-    if isinstance(quantizer, FilterQuantizer) and quantizer.batchable and uses_kernels(weight):
+    repays_copy = uses_kernels(weight) or weight.numel() <= _LARGEST_STACKED_BY_REFERENCE
+    if isinstance(quantizer, FilterQuantizer) and quantizer.batchable and repays_copy:
         return *quantizer.how, weight.shape[1:].numel(), weight.dtype, weight.device, weight.requires_grad
     return name
 

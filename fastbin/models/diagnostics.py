@@ -28,14 +28,14 @@ class _LastInput:
 
 def _shares(quantizer: InputQuantizer, x: Tensor) -> Tensor:
     """The shares of x with a positive quantized value, and beyond the quantizer's range."""
-    x, grid = widened(quantizer.prepare(x)), quantizer.grid()
+    x, grid = widened(quantizer.prepare(x)), rules.columns(quantizer.grid())
     if rules.is_sign(quantizer.rule):
-        x = x + rules.column(grid, rules.SHIFT)
+        x = x + grid.shift
         positive, clipped = x >= 0, x.abs() >= 1  # a hardtanh before the sign leaves exactly 1
     else:
         codes, passes = rules.quantize(x, grid, "round_closed", with_passes=True)
         assert passes is not None
-        positive, clipped = codes > rules.column(grid, rules.ZERO), passes == 0
+        positive, clipped = codes > grid.zero, passes == 0
     return torch.stack([positive.float().mean(), clipped.float().mean()])
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastbin.ops import host
+
 
 def compare(relation: Callable[..., Tensor], x: Tensor, other: Tensor | float) -> Tensor:
     """1 or 0 in the dtype of x. A CPU vectorises that, and not a comparison whose result is bool."""
@@ -15,24 +17,24 @@ def compare(relation: Callable[..., Tensor], x: Tensor, other: Tensor | float) -
 
 
 def pack_mask(flags: Tensor) -> Tensor:
-    rows = flags.bool().permute(0, 2, 3, 1).flatten(0, 2).view(torch.uint8)
-    if rows.shape[1] % 8:
-        rows = F.pad(rows, (0, -rows.shape[1] % 8))
+    rows = flags.bool().permute(0, 2, 3, 1)
+    if rows.shape[3] % 8:
+        rows = F.pad(rows, (0, -rows.shape[3] % 8))
     # One multiplication gathers eight flag bytes into the top byte of their word.
-    words = rows.reshape(-1).view(torch.int64) * 0x0102040810204080
-    return words.view(torch.uint8)[7::8].clone().view(rows.shape[0], rows.shape[1] // 8)
+    words = rows.reshape(-1).view(torch.uint8).view(torch.int64) * 0x0102040810204080
+    return words.bitwise_right_shift_(56).to(torch.uint8).view(rows.shape[:3].numel(), rows.shape[3] // 8)
 
 
 def _bits_of_bytes(device: torch.device) -> Tensor:
     return torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1
 
 
-_CPU_TABLE = _bits_of_bytes(torch.device("cpu"))
+_CPU_TABLE = _bits_of_bytes(torch.device("cpu")).float()
 
 
 def apply_mask(values: Tensor, bits: Tensor) -> Tensor:
     """`values` where their bit is set and 0 elsewhere, in the layout of `values`."""
     images, channels, height, width = values.shape
-    table = _bits_of_bytes(bits.device) if torch.compiler.is_compiling() or not bits.is_cpu else _CPU_TABLE
+    table = _CPU_TABLE if host.is_readable(bits) else _bits_of_bytes(bits.device)
     flags = F.embedding(bits.int(), table.to(values.dtype)).view(images, height, width, 8 * bits.shape[1])
     return values * flags[..., :channels].permute(0, 3, 1, 2)

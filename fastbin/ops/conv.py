@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fastbin.ops import rules
 from fastbin.ops.accumulate import scaled_accumulators
-from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
+from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels
 from fastbin.ops.geometry import Geometry, in_layout, is_channels_last
 from fastbin.ops.quantize import Encoded, encode_backward, grid_gradient
-from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE, ZERO
+from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE
 from fastbin.ops.weights import QuantizedWeight, check_filter_length
 
 
@@ -52,11 +52,11 @@ def weight_gradient(
     upstream: Tensor, source: Tensor, grid: Tensor, rule: str, geometry: list[int], shape: list[int]
 ) -> Tensor:
     """The gradient of the quantized weights. `source` is the input's codes, or the input to make them from."""
-    if source.is_floating_point():
-        source, _ = rules.quantize(source if rules.is_sign(rule) else widened(source), grid, rule, False)
+    columns = rules.columns(grid)
+    codes = rules.quantize(source, columns, rule, False)[0] if source.is_floating_point() else source
     if rules.is_sign(rule):
-        return Geometry(*geometry).weight_gradient(upstream, source.to(upstream.dtype), shape) * grid[0, SCALE]
-    values = source.to(grid.dtype).sub_(grid[0, ZERO]).mul_(grid[0, SCALE])
+        return Geometry(*geometry).weight_gradient(upstream, codes.to(upstream.dtype), shape).mul_(grid[0, SCALE])
+    values = rules.dequantize_(codes.to(grid.dtype), columns)
     return Geometry(*geometry).weight_gradient(upstream, values.to(upstream.dtype), shape)
 
 

@@ -21,7 +21,7 @@ def pooled_views(x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
 
 @dual_op("critic_views")
 def pool_views(x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
-    codes, _ = rules.quantize(x if rules.is_sign(rule) else widened(x), grid, rule, with_passes=False)
+    codes, _ = rules.quantize(x, rules.columns(grid), rule, with_passes=False)
     dtype = torch.promote_types(x.dtype, torch.float32)
     return grid[:, SCALE] * (codes.mean((2, 3), dtype=dtype) - grid[:, ZERO]), x.mean((2, 3), dtype=dtype)
 
@@ -37,11 +37,11 @@ def pool_views_backward(
     upstream, direct = (each[:, :, None, None] / x.shape[2:].numel() for each in (by_quantized, by_real))
     learned = grid.new_empty(0)
     if masked:
-        _, passes = rules.quantize(widened(x), grid, rule, with_passes=True)
+        _, passes = rules.quantize(x, rules.columns(grid), rule, with_passes=True)
         assert passes is not None
         gradient = passes * upstream
     else:
-        gradient, shares = rules.gradients_from_input(upstream.expand_as(x), widened(x), grid, rule)
+        gradient, shares = rules.gradients_from_input(upstream.expand_as(x), widened(x), rules.columns(grid), rule)
         learned = shares.sum((0, 2, 3)) if learns else learned
     return torch.empty_like(x).copy_(gradient.add_(direct)), learned
 

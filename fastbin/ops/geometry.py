@@ -39,27 +39,42 @@ class Geometry(NamedTuple):
         return F.conv2d(self.evened(x), weight, bias, *self.options())
 
     def input_gradient(self, upstream: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        if self._is_matmul(weight.shape):
+        if self._prefers_matmul(upstream, weight.shape):
             return (upstream.movedim(1, -1) @ weight.flatten(1)).movedim(-1, 1)
+        if self.is_linear(upstream, weight.shape):
+            pixels = self.input_gradient(upstream.transpose(0, 2), weight, (1, shape[1], shape[0], 1))
+            return pixels.transpose(0, 2)
         top, left, bottom, right = self._uneven_padding()
         padded = (shape[0], shape[1], shape[2] + top + bottom, shape[3] + left + right)
         # Never read: it gives the gradient its shape and layout.
         x = torch.empty(padded, dtype=upstream.dtype, device=upstream.device, memory_format=torch.channels_last)
-        return self._backward(upstream, x, weight, 0)[:, :, top : top + shape[2], left : left + shape[3]]
+        gradient = self._backward(upstream, x, weight, 0)
+        return F.pad(gradient, (-left, -right, -top, -bottom)) if top + left + bottom + right else gradient
 
     def weight_gradient(self, upstream: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:
-        if self._is_matmul(shape):
+        if self._prefers_matmul(upstream, shape):
             return (upstream.movedim(1, -1).flatten(0, 2).T @ x.movedim(1, -1).flatten(0, 2))[:, :, None, None]
+        if self.is_linear(upstream, shape):
+            upstream, x = upstream.transpose(0, 2), x.transpose(0, 2)
         weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         return self._backward(upstream, self.evened(x), weight, 1)
 
-    def _is_matmul(self, weight_shape: Sequence[int]) -> bool:
-        return weight_shape[2] * weight_shape[3] == 1 and self == Geometry()
+    def is_matmul(self, weight_shape: Sequence[int]) -> bool:
+        return weight_shape[2] * weight_shape[3] == 1 and self == _POINTWISE
+
+    def is_linear(self, x: Tensor, weight_shape: Sequence[int]) -> bool:
+        """Such a layer's rows go several times faster as the pixels of one image."""
+        return x.shape[0] > 1 and x.shape[2:].numel() == 1 and self.is_matmul(weight_shape)
+
+    def _prefers_matmul(self, upstream: Tensor, weight_shape: Sequence[int]) -> bool:
+        """In float32, a CPU's matmul is MKL's, which on AMD's chips is half as fast as oneDNN's convolution."""
+        is_slow = upstream.is_cpu and upstream.dtype == torch.float32 and upstream.numel() >= 64 * upstream.shape[1]
+        return self.is_matmul(weight_shape) and not is_slow
 
     def _backward(self, upstream: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
         stride, padding, dilation, groups = self.options()
         outputs = [index == wanted for index in range(3)]
-        return torch.ops.aten.convolution_backward(
+        return torch.ops.aten.convolution_backward.default(
             upstream, x, weight, None, stride, padding, dilation, False, [0, 0], groups, outputs
         )[wanted]
 
@@ -77,6 +92,9 @@ class Geometry(NamedTuple):
         """x with the padding that `options` cannot express."""
         top, left, bottom, right = self._uneven_padding()
         return F.pad(x, (left, right, top, bottom), value=value) if top + left + bottom + right else x
+
+
+_POINTWISE = Geometry()
 
 
 def is_channels_last(tensor: Tensor) -> bool:

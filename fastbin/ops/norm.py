@@ -14,6 +14,7 @@ from fastbin.ops.bits import apply_mask, compare, pack_mask
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.pool import pool_extremes, unpool
 from fastbin.ops.quantize import Encoded, Encoding, encode
+from fastbin.ops.rules import KEEPS_INPUT
 
 
 class Activation(NamedTuple):
@@ -141,12 +142,15 @@ class _Normalize(torch.autograd.Function):
             x, winners = pool_extremes(ctx.kernels, x, weight)
             for_stem = winners, stem.images, stem.weight
         grid, rule, observe = (None, "", False) if encoding is None else encoding
+        # If the next layer keeps the output anyway, the reference reads the clamp off it: packing bits is slow.
+        reads_output = options.mark_active and slope is None and rule in KEEPS_INPUT and not ctx.kernels
+        ctx.bounds = (options.low, options.high) if reads_output else None
         out, active, *encoded = normalize_forward(
             ctx.kernels, x, statistics, weight, bias, shortcut, gate, slope, offset, options.low, options.high,
-            options.mark_active, grid, rule, options.mask, observe,
+            options.mark_active and not reads_output, grid, rule, options.mask, observe,
         )  # fmt: skip
         kept_shortcut = shortcut if gate is not None or slope is not None else None
-        kept_active = active if options.mark_active else None
+        kept_active = out if reads_output else active if options.mark_active else None
         ctx.save_for_backward(x, statistics, weight, bias, kept_shortcut, gate, slope, kept_active, *for_stem)
         ctx.mark_non_differentiable(*encoded)
         ctx.set_materialize_grads(False)
@@ -158,6 +162,8 @@ class _Normalize(torch.autograd.Function):
         if upstream is None:
             return (None,) * 11
         x, statistics, weight, bias, shortcut, gate, slope, active, *for_stem = ctx.saved_tensors
+        if ctx.bounds is not None:
+            upstream, active = torch.ops.aten.hardtanh_backward(upstream, active, *ctx.bounds), None
         unchanged, is_stem = active is None and gate is None, len(for_stem) > 0
         gradient, of_shortcut, sums = normalize_backward(
             ctx.kernels, upstream, x, statistics, weight, bias, shortcut, gate, slope, active,

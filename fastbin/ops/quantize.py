@@ -1,5 +1,6 @@
 """Sign and round-clip quantization with their straight-through backward."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbin.errors import FastbinError, unknown_choice
-from fastbin.ops import rules
+from fastbin.ops import host, rules
 from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
 from fastbin.ops.bits import apply_mask, pack_mask
-from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE, ZERO, column
+from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN
 
 
 class Encoding(NamedTuple):
@@ -46,8 +47,8 @@ def range_parts(x: Tensor) -> Tensor:
         return widened(x.new_zeros(3, 0))
     if x.stride(1) == 1:
         x = x.permute(0, 2, 3, 1)  # in memory order the reductions copy nothing
-    low, high = widened(torch.stack(x.aminmax()))
-    return torch.stack([low.clamp(max=0), high.clamp(min=0), x.abs().mean(dtype=low.dtype)])[:, None]
+    low, high = (widened(end) for end in x.aminmax())
+    return torch.stack([low.clamp_(max=0), high.clamp_(min=0), x.abs().mean(dtype=low.dtype)]).view(3, 1)
 
 
 def measure_range(x: Tensor) -> Tensor:
@@ -55,18 +56,28 @@ def measure_range(x: Tensor) -> Tensor:
     return range_parts(uses_kernels(x), x.detach() if x.dim() == 4 else as_images(x.detach()))
 
 
+def _holds_nan(x: Tensor) -> Tensor | bool:
+    if x.numel() == 0:
+        return False
+    largest = x.amax(tuple(range(x.dim())))  # ONNX export needs the dimensions named
+    return math.isnan(largest.item()) if host.is_readable(x) else largest.isnan()
+
+
 @dual_op("quantize")
 def encode(
     x: Tensor, grid: Tensor, rule: str, mask: bool, observe: bool, values: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The fields of `Encoded`; with `values`, dequantized values in place of the codes."""
-    codes, passes = rules.quantize(x if rules.is_sign(rule) else widened(x), grid, rule, mask)
+    columns = rules.columns(grid)
+    codes, passes = rules.quantize(x, columns, rule, mask)
     bits = x.new_empty(0) if passes is None else pack_mask(passes)
     observed = range_parts(False, x) if observe else x.new_empty(0)
+    holds_nan = _holds_nan(observed if observe else x)
     if values:
-        out = (codes - column(grid, ZERO)).mul_(column(grid, SCALE)).to(x.dtype)
-        return out.addcmul_(x.clamp(-1, 1), x.new_zeros(())), bits, x.new_empty(0), observed  # keeps NaN
-    scale = grid[0, :1].masked_fill(x.amax().isnan(), torch.nan) if x.numel() else grid[0, :1].clone()
+        out = rules.dequantize_(codes, columns).to(x.dtype)
+        return host.choose(holds_nan, lambda: x.where(x.isnan(), out), out), bits, x.new_empty(0), observed
+    scale = grid[0, :1].clone()
+    scale = host.choose(holds_nan, lambda: scale * torch.nan, scale)
     return codes.to(torch.int8, memory_format=torch.channels_last), bits, scale, observed
 
 
@@ -78,7 +89,7 @@ def encode_backward(upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, lea
     """
     if not kept.is_floating_point():
         return apply_mask(upstream, kept), grid.new_empty(0)
-    gradient, shares = rules.gradients_from_input(widened(upstream), widened(kept), grid, rule)
+    gradient, shares = rules.gradients_from_input(widened(upstream), widened(kept), rules.columns(grid), rule)
     return gradient.to(upstream.dtype), shares.sum((0, 2, 3)) if learns else grid.new_empty(0)
 
 

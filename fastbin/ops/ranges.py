@@ -6,8 +6,9 @@ A range is a row of four numbers: lowest value, highest value, mean magnitude an
 import torch
 from torch import Tensor
 
+from fastbin.ops import host
 from fastbin.ops.backend import dual_op, widened
-from fastbin.ops.rules import SMALLEST_SCALE, is_readable, make_grid
+from fastbin.ops.rules import SMALLEST_SCALE
 
 
 def merged_range(observed: Tensor) -> Tensor:
@@ -23,14 +24,14 @@ def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:
 
     The first batch sets the range. A batch that is not finite changes nothing.
     """
-    old, batches = widened(state[0, :3]), widened(state[0, 3])
-    new = merged_range(observed).to(old.dtype)
-    if momentum > 0:
-        merged = old.lerp(new, momentum)
-    else:
-        merged = torch.stack([old[0].minimum(new[0]), old[1].maximum(new[1]), old[2].lerp(new[2], 1 / (batches + 1))])
-    updated = torch.cat([torch.where(batches > 0, merged, new), batches[None] + 1])
-    state.copy_(torch.where(new[2].isfinite(), updated, state))
+    wide = widened(state)
+    xp, (rows, new) = host.arrays(wide, merged_range(observed).to(wide.dtype))
+    old, batches, is_finite = rows[0, :3], rows[0, 3:], xp.isfinite(new[2:])
+    new = xp.where(is_finite, new, old)
+    merged = old + (momentum or 1 / (batches + 1)) * (new - old)
+    if momentum == 0:
+        merged = xp.concatenate([xp.minimum(old, new)[:1], xp.maximum(old, new)[1:2], merged[2:]])
+    state.copy_(torch.as_tensor(xp.concatenate([xp.where(batches > 0, merged, new), batches + is_finite])))
 
 
 @dual_op("ranges")
@@ -40,15 +41,16 @@ def range_grid(state: Tensor, bits: Tensor) -> Tensor:
     One bit gives the sign times the mean magnitude, or for a range with nothing below 0, where the sign
     would say nothing, the levels 0 and twice the mean.
     """
-    state = widened(state)
-    low, high, magnitude, _ = state.unbind(1)
-    low, high = low.clamp(max=0), high.clamp(min=0)
-    half = 2.0 ** (bits.to(state.dtype) - 1)
-    scale = ((high - low) / (2 * half - 1)).clamp(min=SMALLEST_SCALE)
-    zero, highest = -half - (low / scale).round(), half - 1
-    if not is_readable(bits) or bits.tolist() == 1:
-        takes_sign = (half == 1) & (low < 0)
-        one_bit_scale = torch.where(takes_sign, magnitude, 2 * magnitude).clamp(min=SMALLEST_SCALE)
-        scale = torch.where(half == 1, one_bit_scale, scale)
-        zero, highest = torch.where(takes_sign, 0, zero), torch.where(takes_sign, 1, highest)
-    return make_grid(scale, zero, -half, highest)
+    wide = widened(state)
+    xp, (rows, width) = host.arrays(wide, bits.to(wide.dtype))
+    low, high, magnitude = rows[:, 0:1], rows[:, 1:2], rows[:, 2:3]
+    low, high, one = xp.where(low > 0, 0, low), xp.where(high < 0, 0, high), xp.ones_like(low)
+    half = 2 ** (width - one)
+    one_bit = half == 1
+    takes_sign = one_bit & (low < 0)
+    scale = xp.where(one_bit, xp.where(takes_sign, magnitude, 2 * magnitude), (high - low) / (2 * half - 1))
+    scale = xp.maximum(scale, SMALLEST_SCALE * one)
+    zero = xp.where(takes_sign, 0, -half - (low / scale).round())
+    return torch.as_tensor(
+        xp.concatenate([scale, zero, -half, xp.where(takes_sign, 1, half - 1), one, one, 0 * one], 1)
+    )

@@ -20,11 +20,13 @@ Unsigned codes are stored less 2^(bits-1). A rounding grid whose bounds are -1 a
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastbin.ops import host
+from fastbin.ops.backend import widened
 from fastbin.ops.bits import compare
 
 SCALE, ZERO, LOW, HIGH, SHARPNESS, GAIN, SHIFT = range(7)
@@ -33,6 +35,7 @@ LEARNED_COLUMN = {"sign_shifted": SHIFT, "round_lsq": SCALE, "round_pact": SCALE
 KEEPS_INPUT = ("sign_poly", "sign_shifted", "sign_ede", "sign_rbnn", "round_lsq", "round_pact")
 """Backward needs the input under these rules. Under the others one bit per element is enough."""
 RULES = (*KEEPS_INPUT, "sign_identity", "sign_clip", "round", "round_closed", "round_open")
+_MINUS_ONE = torch.tensor(-1.0, device="cpu")
 
 
 def is_sign(rule: str) -> bool:
@@ -61,26 +64,34 @@ def make_grid(
     return torch.stack([scale, *columns], dim=1)
 
 
-def column(grid: Tensor, index: int) -> Tensor:
-    """One column of a grid, shaped to broadcast over [N, C, H, W]."""
-    return grid[:, index, None, None]
+class Columns(NamedTuple):
+    """A grid's columns: numbers, or tensors that broadcast over [N, C, H, W]."""
+
+    scale: Any
+    zero: Any
+    low: Any
+    high: Any
+    sharpness: Any
+    gain: Any
+    shift: Any
 
 
-def in_steps(x: Tensor, grid: Tensor) -> Tensor:
+def columns(grid: Tensor) -> Columns:
+    """Numbers where there is one row and reading it is free: each op on a tiny tensor costs microseconds."""
+    if host.is_readable(grid) and grid.shape[0] == 1 and (row := grid.tolist()[0])[SCALE] != 0:
+        return Columns(*row)
+    return Columns(*grid[:, :, None, None].unbind(1))
+
+
+def in_steps(x: Tensor, scale: Any) -> Tensor:
     """x over the scale. Every backend multiplies by the same rounded reciprocal, and so gets the same codes."""
-    return x * column(grid, SCALE).reciprocal()
+    return x * (1 / scale)
 
 
 def sign(x: Tensor) -> Tensor:
     """+1 for x >= 0, so also for 0 and -0, and -1 otherwise."""
-    return compare(torch.ge, x.detach(), 0).mul_(2).sub_(1)
-
-
-def _code_range(grid: Tensor) -> Any:
-    """Zero point, lowest and highest code: as numbers where reading them is free, which spares many small ops."""
-    if is_readable(grid) and len(grid) == 1:
-        return grid.tolist()[0][ZERO : HIGH + 1]
-    return grid[:, ZERO : HIGH + 1, None, None].unbind(1)
+    positive = compare(torch.ge, x.detach(), 0)
+    return torch.add(_MINUS_ONE, positive, alpha=2, out=positive) if host.is_readable(x) else 2 * positive - 1
 
 
 def _bounded(x: Tensor, low: Any, high: Any) -> Tensor:
@@ -88,7 +99,7 @@ def _bounded(x: Tensor, low: Any, high: Any) -> Tensor:
     return x.maximum(low).minimum(high) if isinstance(low, Tensor) else x.clamp(low, high)
 
 
-def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Tensor, gain: Tensor, rule: str) -> Tensor:
+def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Any, gain: Any, rule: str) -> Tensor:
     """`upstream` times what stands in for the derivative of sign at x."""
     if rule == "sign_identity":
         return upstream
@@ -103,14 +114,14 @@ def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Tensor, gain: Tens
     return x.abs().mul_(-2).add_(2).relu_().mul_(upstream)
 
 
-def quantize(x: Tensor, grid: Tensor, rule: str, with_passes: bool) -> tuple[Tensor, Tensor | None]:
+def quantize(x: Tensor, grid: Columns, rule: str, with_passes: bool) -> tuple[Tensor, Tensor | None]:
     """The codes of x, and if asked for 1 where the gradient passes and 0 elsewhere, both as floats."""
     if is_sign(rule):
-        x = x + column(grid, SHIFT) if rule == "sign_shifted" else x
+        x = widened(x) + grid.shift if rule == "sign_shifted" else x
         limit = 1 if rule == "sign_clip" else math.inf
         return sign(x), compare(torch.le, x.abs(), limit) if with_passes else None
-    zero, low, high = _code_range(grid)
-    steps, passes = in_steps(x, grid), None
+    scale, zero, low, high = grid[: HIGH + 1]
+    steps, passes = in_steps(widened(x), scale), None
     if rule == "round":
         rounded = steps.round_().add_(zero)
         codes = _bounded(rounded, low, high)
@@ -122,29 +133,28 @@ def quantize(x: Tensor, grid: Tensor, rule: str, with_passes: bool) -> tuple[Ten
         elif with_passes:
             passes = compare(torch.gt, steps, low - zero).mul_(compare(torch.lt, steps, high - zero))
         codes = codes.round_().add_(zero)
-    takes_sign = high - low == 2
-    if isinstance(takes_sign, Tensor):
-        return torch.where(takes_sign, sign(x), codes), passes
-    return sign(x) if takes_sign else codes, passes
+    return host.choose(high - low == 2, lambda: sign(x).to(codes.dtype), codes), passes
 
 
-def gradients_from_input(upstream: Tensor, x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
+def dequantize_(codes: Tensor, grid: Columns) -> Tensor:
+    """Turn codes, held as floats, into their values."""
+    if isinstance(grid.zero, Tensor) or grid.zero != 0:
+        codes = codes.sub_(grid.zero)
+    return codes.mul_(grid.scale) if isinstance(grid.scale, Tensor) or grid.scale != 1 else codes
+
+
+def gradients_from_input(upstream: Tensor, x: Tensor, grid: Columns, rule: str) -> tuple[Tensor, Tensor]:
     """The gradient of x, and each element's share of the gradient of a learned scale or shift."""
     if is_sign(rule):
-        x = x + column(grid, SHIFT) if rule == "sign_shifted" else x
-        gradient = through_surrogate(upstream, x, column(grid, SHARPNESS), column(grid, GAIN), rule)
+        x = x + grid.shift if rule == "sign_shifted" else x
+        gradient = through_surrogate(upstream, x, grid.sharpness, grid.gain, rule)
         return gradient, gradient
     codes, passes = quantize(x, grid, rule, with_passes=True)
     assert passes is not None
-    zero, steps = column(grid, ZERO), in_steps(x, grid)
+    zero, steps = grid.zero, in_steps(x, grid.scale)
     if rule == "round_lsq":
         slope = codes.sub_(zero).sub_(steps.mul_(passes).nan_to_num_())
     else:
-        above = compare(torch.ge, steps, column(grid, HIGH) - zero)
-        slope = codes.sub_(zero).mul_(above.add_(compare(torch.lt, steps, column(grid, LOW) - zero)))
+        above = compare(torch.ge, steps, grid.high - zero)
+        slope = codes.sub_(zero).mul_(above.add_(compare(torch.lt, steps, grid.low - zero)))
     return upstream * passes, slope.mul_(upstream)
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether looking at the values is free, so that a reference may skip work that they rule out."""
-    return not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is Tensor

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from fastbin.errors import FastbinError
-from fastbin.ops import rules
+from fastbin.ops import host, rules
 from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
-from fastbin.ops.bits import compare
 
 LONGEST_FILTER = (2**31 - 1) // (255 * 128)
 """With more weights than this in a filter, an int32 accumulator could overflow."""
@@ -39,8 +38,8 @@ class QuantizedWeight(NamedTuple):
     """One number for the layer, which may be a half-integer. None stands for 0."""
 
 
-def _balance(w: Tensor, normalize: str, scaling: str) -> tuple[Tensor, Tensor | float, Tensor]:
-    """The weights whose sign is taken, the deviation they were divided by, and the scale."""
+def _balance(w: Tensor, normalize: str) -> tuple[Tensor, Tensor | float]:
+    """The weights whose sign is taken, and the deviation they were divided by."""
     deviation: Tensor | float = 1.0
     if normalize != "none":
         w = w - w.mean(1, keepdim=True)
@@ -48,36 +47,59 @@ def _balance(w: Tensor, normalize: str, scaling: str) -> tuple[Tensor, Tensor | 
         spread = torch.linalg.vector_norm(w, dim=1, keepdim=True) / max(w.shape[1] - 1, 1) ** 0.5
         deviation = torch.where(spread > _FLAT, spread, 1)
         w = w.div_(deviation)
-    magnitude = w.abs().mean(1, keepdim=True)
-    if scaling == "mean":
-        return w, deviation, magnitude
-    scale = torch.where(magnitude > _FLAT, magnitude, 1).log2().round().exp2() if scaling == "power_of_two" else 1
-    return w, deviation, scale + 0 * magnitude  # a NaN weight makes every kind of scale NaN
+    return w, deviation
 
 
-def _round_symmetric(w: Tensor, bits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Codes, scale, the weights in steps, their magnitudes, and the largest of those."""
-    half, size = 2.0 ** (bits.to(w.dtype) - 1), w.abs()
-    largest = size.amax(1, keepdim=True).maximum(rules.SMALLEST_SCALE * (half - 0.5))
+def _sign_scale(balanced: Tensor, scaling: str) -> Tensor:
+    """A NaN weight makes every kind of scale NaN."""
+    if scaling == "one":
+        return balanced.amax(1, keepdim=True).mul_(0).add_(1)
+    magnitude = balanced.abs().mean(1, keepdim=True)
+    return magnitude if scaling == "mean" else magnitude.masked_fill_(magnitude <= _FLAT, 1).log2_().round_().exp2_()
+
+
+def _largest(w: Tensor, top: Any) -> Tensor:
+    """Each filter's largest magnitude, which is to lie `top` steps from 0."""
+    return w.amin(1, keepdim=True).neg_().maximum(w.amax(1, keepdim=True)).clamp(min=rules.SMALLEST_SCALE * top)
+
+
+def _round_symmetric(w: Tensor, bits: Any) -> tuple[Tensor, Tensor]:
+    """Codes and scale."""
+    top = 2.0 ** (bits - 1) - 0.5
+    largest = _largest(w, top)
     # The largest weight is a rounding tie. In this order it is exactly one on every backend.
-    steps = (w / largest).mul_(half - 0.5)
-    codes, scale = steps.minimum(half - 1).round_(), largest / (half - 0.5)
-    if not rules.is_readable(half) or [1] in half.tolist():
-        codes = torch.where(half == 1, rules.sign(w), codes)
-        scale = torch.where(half == 1, size.mean(1, keepdim=True), scale)
-    return codes, scale, steps, size, largest
+    codes = (w / largest).mul_(top).clamp_(max=top - 0.5).round_()
+    codes = host.choose(bits == 1, lambda: rules.sign(w), codes)
+    return codes, host.choose(bits == 1, lambda: w.abs().mean(1, keepdim=True), largest.div_(top))
+
+
+def _round_symmetric_backward(upstream: Tensor, w: Tensor, bits: Any, scale_gradient: bool) -> Tensor:
+    top = 2.0 ** (bits - 1) - 0.5
+    shares = w / _largest(w, top)
+    extreme = shares.trunc()  # 1 or -1 at the largest magnitude, and 0 elsewhere
+    withheld = extreme.relu().mul_(upstream)  # only the largest positive weight rounds out of range
+    gradient = upstream - withheld
+    if scale_gradient:
+        steps = shares.mul_(top)
+        errors = torch.round(steps).sub_(steps).mul_(upstream).sum(1, keepdim=True)
+        through_scale = errors.add_(withheld.sum(1, keepdim=True).mul_(top - 1)).div_(top)
+        ties = torch.linalg.vector_norm(extreme, dim=1, keepdim=True).square_().round_().clamp_(min=1)
+        gradient.addcmul_(extreme, through_scale.div_(ties))
+    return host.choose(bits == 1, lambda: upstream, gradient)
 
 
 @dual_op("weights")
 def quantize_filters(
     weight: Tensor, settings: Tensor, rule: str, normalize: str, scaling: str, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
+    w = widened(weight)
     if rule == "round":
-        codes, scale, *_ = _round_symmetric(widened(weight), settings)
+        levels, scale = _round_symmetric(w, host.settings_of(settings, w.dtype)[0])
     else:
-        balanced, _, scale = _balance(widened(weight), normalize, scaling)
-        codes = rules.sign(balanced)
-    return (codes * scale).to(dtype), codes.to(torch.int8), scale.flatten()
+        balanced, _ = _balance(w, normalize)
+        levels, scale = rules.sign(balanced), _sign_scale(balanced, scaling)
+    codes = levels.to(torch.int8)
+    return levels.mul_(scale).to(dtype), codes, scale.flatten()
 
 
 @dual_op("weights")
@@ -91,25 +113,17 @@ def quantize_filters_backward(
     scale_gradient: bool,
 ) -> Tensor:
     w, upstream = widened(weight), widened(upstream)
+    numbers = host.settings_of(settings, w.dtype)
     if rule == "round":
-        codes, scale, steps, size, largest = _round_symmetric(w, settings)
-        # Only the largest positive weight rounds out of range, and a sign has no range to leave.
-        limit = torch.where(settings > 1, 2.0 ** (settings - 1) - 0.5, 1).to(w.dtype)
-        gradient = compare(torch.lt, steps, limit).mul_(upstream)
-        if scale_gradient:
-            extreme = compare(torch.eq, size, largest)
-            total = codes.mul_(upstream).addcmul_(gradient, steps, value=-1).sum(1, keepdim=True)
-            share = total * (scale / largest) / largest / extreme.sum(1, keepdim=True).clamp(min=1)
-            gradient.addcmul_(extreme.mul_(w), share * (settings > 1))
-        return gradient.to(weight.dtype)
-    balanced, deviation, scale = _balance(w, normalize, scaling)
-    gradient = rules.through_surrogate(upstream, balanced, settings[:, :1], settings[:, 1:], rule)
+        return _round_symmetric_backward(upstream, w, numbers[0], scale_gradient).to(weight.dtype)
+    balanced, deviation = _balance(w, normalize)
+    gradient = rules.through_surrogate(upstream, balanced, numbers[0], numbers[1], rule)
     if normalize == "standardize":
-        along = (gradient * balanced).sum(1, keepdim=True) / max(w.shape[1] - 1, 1)
-        gradient = gradient.addcmul(balanced, along, value=-1).div_(deviation)
+        along = (gradient * balanced).sum(1, keepdim=True)
+        gradient = gradient.addcmul(balanced, along, value=-1 / max(w.shape[1] - 1, 1)).div_(deviation)
     if normalize != "none":
         gradient = gradient - gradient.mean(1, keepdim=True)
-    return (gradient * scale if scale_gradient else gradient).to(weight.dtype)
+    return (gradient * _sign_scale(balanced, scaling) if scale_gradient else gradient).to(weight.dtype)
 
 
 class _QuantizeFilters(torch.autograd.Function):

@@ -17,7 +17,7 @@ from bench.micro.case import Case, measure_case
 from bench.plan import plan
 from bench.tasks import Settings
 from bench.workloads import Workload
-from fastbin.ops import accumulate
+from fastbin.ops import host
 from tests.training import emulated_graphs
 
 TOY = Settings(size="toy", precision="fp32")
@@ -56,7 +56,7 @@ def gpu_settings(monkeypatch):
         "get_device_properties": lambda device: SimpleNamespace(L2_cache_size=2**20),
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr(accumulate, "is_readable", lambda tensor: False)  # as on a GPU
+    monkeypatch.setattr(host, "is_readable", lambda tensor: False)  # as on a GPU
     card = torch.device("cuda")
     for module in (steps, case):
         monkeypatch.setattr(module, "captured", lambda call, _: timing.captured(call, card))

@@ -7,7 +7,7 @@ import fastbin
 from fastbin import FastbinError, use_backend
 from fastbin.deploy import Replay, freeze, replay
 from fastbin.layers import quantized_layers, tap_inputs
-from fastbin.ops import accumulate, rules
+from fastbin.ops import host
 from fastbin.ops.conv import convolve_codes
 from tests.deploy.trained import SCHEMES, SHALLOW, SSQL_PLACEMENT, images, packed, trained
 from tests.training.emulated_graphs import emulate
@@ -161,8 +161,7 @@ def test_replay_under_the_rules_of_cuda_graphs(monkeypatch):
     with pytest.raises(FastbinError, match="GPU"):
         Replay(engine)
     emulate(monkeypatch, free_bytes=100)
-    for module in (rules, accumulate):
-        monkeypatch.setattr(module, "is_readable", lambda tensor: False)  # as on a GPU
+    monkeypatch.setattr(host, "is_readable", lambda tensor: False)  # as on a GPU
     monkeypatch.setattr(replay, "_gpu_of", lambda model: torch.device("cpu"))
     check_replay(engine, "cpu")
 

@@ -55,11 +55,12 @@ def accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device)
     return output.cpu(), plain_conv(x.double(), value.double(), geometry).float()
 
 
-@pytest.fixture(params=["kernels", "integer reference", "float reference"])
+@pytest.fixture(params=["kernels", "int8 convolution", "int8 matmul", "float reference"])
 def arithmetic(request, monkeypatch):
-    monkeypatch.setattr(accumulate, "_PIXELS_TO_REPAY_PACKING", 0)
+    if request.param == "int8 convolution":
+        monkeypatch.setattr(accumulate, "_PIXELS_TO_REPAY_PACKING", 0)
     if request.param == "float reference":
-        monkeypatch.setattr(accumulate, "_integers_are_exact", lambda: False)
+        monkeypatch.setattr(accumulate, "_has_integer_products", lambda: False)
     with use_backend("triton" if request.param == "kernels" else "torch"):
         yield
 
@@ -76,6 +77,14 @@ def test_accumulators_are_exact(case, bits, weight_bits, weight_zero, arithmetic
     zero = int(random_codes((), bits))
     codes, weight_codes = random_codes(shape, bits), random_codes(weight_shape, weight_bits)
     assert torch.equal(*accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device))
+
+
+@pytest.mark.parametrize("images", [1, 5])
+@pytest.mark.parametrize("inputs", [1, 7, 2048])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_accumulators_of_a_linear_layer_are_exact(images, inputs, outputs, arithmetic, device):
+    codes, weight_codes = 127 - random_codes((images, inputs, 1, 1), 2).abs(), random_codes((outputs, inputs, 1, 1), 8)
+    assert torch.equal(*accumulators(codes, 8, -101, weight_codes, None, Geometry(), device))
 
 
 @pytest.mark.parametrize(("zero", "weight_zero"), [(-128, None), (-101, None), (-128, -0.5)])
