@@ -12,6 +12,11 @@ from fastbin.kernels.launch import ceil_div, tile
 TILE_ELEMENTS = 4096
 
 
+def _known_width(channels: int) -> Any:
+    """Triton specialises on multiples of 16 alone, and would move MobileNet's 24, 40 or 72 channels one by one."""
+    return tl.constexpr(channels) if channels % 16 == 8 else channels
+
+
 def view(tensor: Tensor | None) -> Any:
     """Describe a tensor to a kernel. Channels-last, contiguous and expanded tensors are not copied."""
     if tensor is None:
@@ -21,10 +26,8 @@ def view(tensor: Tensor | None) -> Any:
         tensor = tensor.contiguous(memory_format=torch.channels_last)
     pixels, pixel_stride = height * width, tensor.stride(3 if width > 1 else 2)
     # With evenly spaced rows, one pixel per image lets the compiler drop the division.
-    if pixels == 1:
-        return tensor, 1, tensor.stride(0), 0, tensor.stride(1)
-    if images == 1 or tensor.stride(0) == pixels * pixel_stride:
-        return tensor, 1, pixel_stride, 0, tensor.stride(1)
+    if pixels == 1 or images == 1 or tensor.stride(0) == pixels * pixel_stride:
+        return tensor, 1, _known_width(tensor.stride(0) if pixels == 1 else pixel_stride), 0, tensor.stride(1)
     return tensor, pixels, tensor.stride(0), pixel_stride, tensor.stride(1)
 
 
@@ -51,6 +54,12 @@ def or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
 def matrix_shape(tensor: Tensor) -> tuple[int, int]:
     images, channels, height, width = tensor.shape
     return images * height * width, channels
+
+
+def extent(tensor: Tensor) -> tuple[int, Any]:
+    """`matrix_shape`, as a kernel's arguments."""
+    rows, channels = matrix_shape(tensor)
+    return rows, _known_width(channels)
 
 
 def elementwise_tiles(tensor: Tensor, elements: int = TILE_ELEMENTS) -> tuple[int, int, dict[str, int]]:

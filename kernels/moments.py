@@ -96,7 +96,7 @@ def batch_statistics(
     if moments is None:
         row_tiles, programs, blocks = layout.elementwise_tiles(x, 2 * layout.TILE_ELEMENTS)
         moments = x.new_empty((3, channels, row_tiles), dtype=torch.float32)
-        launch(_tile_moments, (programs,), moments, view(x), *layout.matrix_shape(x), **blocks)
+        launch(_tile_moments, (programs,), moments, view(x), *layout.extent(x), **blocks)
     statistics = moments.new_empty((2, channels))
     launch(
         _merge_moments, (channels,), moments, statistics, running_mean, running_var, batches,

@@ -233,7 +233,7 @@ def normalize_forward(
         codes = allocate_codes(x, grid, programs, mask, observe, values=False)
     launch(
         _normalize, (programs,), statistics, view(x), weight, bias, view(shortcut), gate, slope, offset, low, high,
-        view(out), active, grid, *codes.arguments(), *layout.matrix_shape(x), **rule_options(grid, rule), **blocks,
+        view(out), active, grid, *codes.arguments(), *layout.extent(x), **rule_options(grid, rule), **blocks,
     )  # fmt: skip
     return out, or_empty(active, x), *codes.results(x)
 
@@ -242,7 +242,7 @@ def normalize_backward(
     upstream: Tensor, x: Tensor, statistics: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None,
     gate: Tensor | None, slope: Tensor | None, active: Tensor | None, from_batch: bool, for_shortcut: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    shape = layout.matrix_shape(x)
+    shape = layout.extent(x)
     row_tiles, programs, blocks = layout.elementwise_tiles(x, 2 * layout.TILE_ELEMENTS)
     planes = 2 + 2 * (slope is not None) + (gate is not None)
     partials = x.new_empty((planes, x.shape[1], row_tiles), dtype=torch.float32)

@@ -84,7 +84,7 @@ def pool_extremes(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     _, programs, blocks = layout.elementwise_tiles(pooled, layout.TILE_ELEMENTS // 2)
     launch(
         _pool, (programs,), weight, view(x), view(pooled), view(winners), height, width,
-        *layout.matrix_shape(pooled), **blocks,
+        *layout.extent(pooled), **blocks,
     )  # fmt: skip
     return pooled, winners
 
@@ -96,6 +96,6 @@ def unpool(
     _, programs, blocks = layout.elementwise_tiles(x, layout.TILE_ELEMENTS // 2)
     launch(
         _unpool, (programs,), weight, view(upstream), view(winners), view(x), statistics, sums, view(gradient),
-        *x.shape[2:], *layout.matrix_shape(x), **blocks,
+        *x.shape[2:], *layout.extent(x), **blocks,
     )  # fmt: skip
     return gradient

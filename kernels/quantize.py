@@ -187,7 +187,7 @@ def _range_parts(
 def range_parts(x: Tensor) -> Tensor:
     _, programs, blocks = layout.elementwise_tiles(x, 2 * layout.TILE_ELEMENTS)
     observed = x.new_empty((3, programs), dtype=torch.float32)
-    launch(_range_parts, (programs,), observed, view(x), *layout.matrix_shape(x), **blocks)
+    launch(_range_parts, (programs,), observed, view(x), *layout.extent(x), **blocks)
     return observed
 
 
@@ -197,7 +197,7 @@ def encode(
     _, programs, blocks = layout.elementwise_tiles(x)
     outputs = allocate_codes(x, grid, programs, mask, observe, values)
     launch(
-        _encode, (programs,), grid, view(x), *outputs.arguments(), *layout.matrix_shape(x),
+        _encode, (programs,), grid, view(x), *outputs.arguments(), *layout.extent(x),
         **rule_options(grid, rule), **blocks,
     )  # fmt: skip
     return outputs.results(x)
@@ -209,7 +209,7 @@ def encode_backward(upstream: Tensor, kept: Tensor, grid: Tensor, rule: str, lea
     learned = grid.new_empty((upstream.shape[1], row_tiles)) if learns else None
     launch(
         _encode_backward, (programs,), grid, view(upstream), *kept_arguments(kept), view(gradient), learned,
-        *layout.matrix_shape(upstream), **rule_options(grid, rule), **blocks,
+        *layout.extent(upstream), **rule_options(grid, rule), **blocks,
     )  # fmt: skip
     return gradient, grid.new_empty(0) if learned is None else learned.sum(1)
 

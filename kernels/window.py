@@ -40,7 +40,7 @@ def plan_window(weight_shape: list[int], geometry: list[int], may_merge: bool = 
     merged = 1
     if may_merge and inputs < 16:
         divisors = [n for n in range(1, 32 // inputs + 1) if groups % n == 0]
-        merged = next((n for n in divisors if n * inputs % 16 == 0), divisors[-1])
+        merged = next((n for width in (16, 8) for n in divisors if n * inputs % width == 0), divisors[-1])
     pointwise = height * width * stride_y * stride_x == 1 and top + left + bottom + right == 0
     window = Window(
         height, width, stride_y, stride_x, top, left, dilation_y, dilation_x,

@@ -83,6 +83,12 @@ def other_shipped_tiles():
     alone("w4a4", 96, 96, 5, 14, padding=2, groups=96)
 
 
+def mobile_widths():
+    """Multiples of 8 that are none of 16, which is all that Triton itself specialises on."""
+    unit("w4a4", 200, 14, nn.ReLU(), groups=200)
+    alone("w4a4", 24, 72, 1, 56)
+
+
 def odd_shapes_in_float32():
     x = torch.empty(8, 33, 15, 15, requires_grad=True)
     backward(fastbin.QuantConv2d(33, 65, 3, stride=2, dilation=2)(x))
@@ -120,6 +126,13 @@ def test_every_kernel_compiles_to_tensor_cores_and_wide_loads(target):
 def test_no_shipped_tile_spills_on_sm_90():
     kernels = compile_launches(other_shipped_tiles, "sm_90")
     check_products(kernels, "sm_90")
+    assert spills(kernels) == []
+
+
+def test_mobile_widths_move_whole_vectors():
+    kernels = compile_launches(mobile_widths, "sm_90")
+    on_activations = [kernel for kernel in kernels if not re.search("filters|zero_point", kernel.name)]
+    assert [kernel.name for kernel in on_activations if re.search(r"(ld|st)\.global\S*\.b16", kernel.assembly)] == []
     assert spills(kernels) == []
 
 
