@@ -7,7 +7,6 @@ from tyro.conf import Positional
 
 import fastbin
 from fastbin.cli.opening import is_timm_name, open_trained, preprocessing_of
-from fastbin.data.held_out import for_export
 from fastbin.errors import FastbinError
 from fastbin.models.probe import probe, usual_input_shape
 
@@ -64,6 +63,5 @@ def export(model: Positional[str], output: Positional[Path], image_size: int | N
             probe(network, [*shape[:2], image_size, image_size])
         except FastbinError:
             raise FastbinError(f"{model} does not run at {image_size} px. Try another --image-size.") from None
-    metadata = {"preprocessing": preprocessing.to_json()} | for_export(getattr(network, "metadata", {}))
-    fastbin.export(network, output, metadata, qdq=qdq)
+    fastbin.export(network, output, {"preprocessing": preprocessing.to_json()}, qdq=qdq)
     print(f"Wrote {output} ({output.expanduser().stat().st_size / 1e6:.2f} MB).")

@@ -13,9 +13,7 @@ from fastbin.data.notices import announce
 from fastbin.data.sources.base import short_hash
 from fastbin.data.splits import HELD_BEFORE, NEW, TRAINED_BEFORE, Dataset, Split
 from fastbin.errors import FastbinError
-
-RECORD = "image_checksums"
-"""The key of a run's record in its model's metadata."""
+from fastbin.models.files import IMAGE_RECORD
 
 Earlier = Mapping[str, Mapping[str, Any]]
 """The metadata of trained models, by their names."""
@@ -62,7 +60,7 @@ def with_held_out(dataset: Dataset, share: float, seed: int, earlier: Earlier, s
     sums = _checksums(whole)
     records = _records(earlier)
     for name, metadata in earlier.items():
-        if RECORD not in metadata and (before := metadata.get("held_out")):
+        if IMAGE_RECORD not in metadata and (before := metadata.get("held_out")):
             rest, part = whole.hold_out(before["share"], seed)
             if part.digest() == before["digest"]:
                 records.append(_Record(*(sums[np.isin(whole.rows, split.rows)] for split in (rest, part))))
@@ -89,7 +87,7 @@ def with_held_out(dataset: Dataset, share: float, seed: int, earlier: Earlier, s
     is_held = np.isin(whole.rows, val.rows)
     facts = {
         "held_out": {"share": share, "digest": val.digest()},
-        RECORD: _next(records, sums[~is_held], sums[is_held]),
+        IMAGE_RECORD: _next(records, sums[~is_held], sums[is_held]),
     }
     return replace(dataset, train=train, val=val, split_metadata=facts)
 
@@ -100,7 +98,7 @@ def with_unseen_validation(dataset: Dataset, earlier: Earlier) -> Dataset:
     if not records:
         return dataset
     if dataset.val is None:
-        return replace(dataset, split_metadata={RECORD: records[0].to_json()})
+        return replace(dataset, split_metadata={IMAGE_RECORD: records[0].to_json()})
     sums = _checksums(dataset.val)
     # train/cat/1.jpg and val/cat/1.jpg are usually two images.
     seen = np.any([record.pasts(sums, trust_names=False) == TRAINED_BEFORE for record in records], axis=0)
@@ -108,17 +106,12 @@ def with_unseen_validation(dataset: Dataset, earlier: Earlier) -> Dataset:
         raise _nothing_unseen(dataset, earlier)
     if seen.any():
         announce(f"Left out {seen.sum()} validation images that {' or '.join(earlier)} trained on.")
-    facts = {RECORD: _next(records, _checksums(dataset.train), sums[~seen])}
+    facts = {IMAGE_RECORD: _next(records, _checksums(dataset.train), sums[~seen])}
     return replace(dataset, val=dataset.val.take(np.flatnonzero(~seen)), split_metadata=facts)
 
 
-def for_export(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The record without the training images, which may outweigh a packed model. The held-out ones are still found."""
-    return {RECORD: metadata[RECORD] | {"trained_on": ""}} if RECORD in metadata else {}
-
-
 def _records(earlier: Earlier) -> list[_Record]:
-    return [_Record.from_json(metadata[RECORD]) for metadata in earlier.values() if RECORD in metadata]
+    return [_Record.from_json(metadata[IMAGE_RECORD]) for metadata in earlier.values() if IMAGE_RECORD in metadata]
 
 
 def _next(records: list[_Record], trained_on: np.ndarray, held_out: np.ndarray) -> dict[str, str]:

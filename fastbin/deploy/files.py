@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastbin.deploy.packed import PACKED, freeze, pack
 from fastbin.errors import FastbinError
-from fastbin.models.files import read_model_file, unwrapped, write_atomically, write_model_file
+from fastbin.models.files import IMAGE_RECORD, read_model_file, unwrapped, write_atomically, write_model_file
 
 ONNX_SUFFIX, PACKED_SUFFIX = ".onnx", ".safetensors"
 ONNX_METADATA_KEY, ONNX_SLICES_KEY = "fastbin", "fastbin.may_slice"
@@ -53,6 +53,8 @@ def export(
     """
     target, model = Path(path).expanduser(), unwrapped(model)
     suffix, metadata = target.suffix.lower(), {**getattr(model, "metadata", {}), **(metadata or {})}
+    if IMAGE_RECORD in metadata:  # the training images' part may outweigh a packed model
+        metadata[IMAGE_RECORD] = metadata[IMAGE_RECORD] | {"trained_on": ""}
     if suffix not in (ONNX_SUFFIX, PACKED_SUFFIX):
         raise FastbinError(f"The name of an export ends in {PACKED_SUFFIX} or {ONNX_SUFFIX}, unlike {path}.")
     if hasattr(model, "load_heads"):

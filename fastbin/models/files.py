@@ -24,6 +24,8 @@ from fastbin.models.plan import Plan
 
 FORMAT_VERSION = 1
 RUN_MODEL = "model.safetensors"
+IMAGE_RECORD = "image_checksums"
+"""The key in a model's metadata under which a run records the images that it trained on and held out."""
 _HEADER_KEY = "fastbin"
 _EXTRA_PREFIX = "extra/"
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 import fastbin
 from fastbin.data import open_dataset
-from fastbin.data.held_out import RECORD
 from fastbin.errors import FastbinError
+from fastbin.models.files import IMAGE_RECORD
 from fastbin.training.classification import Classification, ClassificationConfig
 from fastbin.training.pretraining import Pretraining, PretrainingConfig
 from tests.data.image_sets import class_files, encoded, marked, write
@@ -68,7 +68,7 @@ def after(old, name="new", source="model", **settings):
 def forget_the_record(run):
     """Makes the run one that has only a digest of its held-out names."""
     model, checkpoint = fastbin.load(run), torch.load(run / "checkpoint.pt")
-    del model.metadata[RECORD], checkpoint["position"]["metadata"][RECORD]
+    del model.metadata[IMAGE_RECORD], checkpoint["position"]["metadata"][IMAGE_RECORD]
     fastbin.save(model, run / "model.safetensors")
     torch.save(checkpoint, run / "checkpoint.pt")
 
