@@ -45,6 +45,7 @@ def _run_unit(
     next_codes: tl.tuple,
     next_scale: tl.tensor,
     DTYPE: tl.constexpr,
+    CURVE: tl.constexpr,
     RULE: tl.constexpr,
     IS_SIGN: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
@@ -65,7 +66,7 @@ def _run_unit(
         # Training stores the convolution's output, and then the unit's. Round where it does.
         total, _active = normalize_tile(
             total.to(DTYPE).to(tl.float32), statistics, norm_weight, norm_bias, shortcut, gate, slope, offset,
-            low, high, rows, outputs, inside, WINDOW.groups * WINDOW.outputs,
+            low, high, rows, outputs, inside, WINDOW.groups * WINDOW.outputs, CURVE,
         )  # fmt: skip
     if out is not None:
         layout.write(out, rows, outputs, inside, total)
@@ -83,7 +84,7 @@ def run_unit(
     geometry: list[int], size: list[int], dtype: torch.dtype, channels_last: bool,
     statistics: Tensor | None, norm_weight: Tensor | None, norm_bias: Tensor | None,
     shortcut: Tensor | None, gate: Tensor | None, slope: Tensor | None, offset: Tensor | None,
-    low: float, high: float, next_grid: Tensor | None, next_rule: str, with_values: bool,
+    low: float, high: float, curve: str, next_grid: Tensor | None, next_rule: str, with_values: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     window, merged = plan_window(list(weight_codes.shape), geometry, may_merge=weight_zero is None)
     filters = Filters(window, padding, corrections, filter_matrix(weight_codes, window, merged), weight_zero)
@@ -92,7 +93,7 @@ def run_unit(
     out = allocate(codes, shape, dtype, channels_last) if with_values else None
     next_codes = None if next_grid is None else allocate(codes, shape, torch.int8, channels_last=True)
     next_scale = None if next_grid is None else next_grid.new_empty(1)
-    options |= {"DTYPE": _ROUNDING[dtype], **rule_options(next_grid, next_rule)}
+    options |= {"DTYPE": _ROUNDING[dtype], "CURVE": curve, **rule_options(next_grid, next_rule)}
     launch(
         _run_unit, (programs,), *arguments, scale, weight_scale, bias, statistics, norm_weight, norm_bias,
         view(shortcut), gate, slope, offset, low, high, view(out), next_grid, view(next_codes), next_scale,

@@ -127,7 +127,7 @@ def write_partial(
     values: tl.tensor,
 ) -> None:
     """Store one tile's per-channel result in a [planes, channels, row tiles] tensor."""
-    offsets = (plane * channel_count + channels).to(tl.int64) * row_tiles + row_tile
+    offsets = (channels + plane * channel_count).to(tl.int64) * row_tiles + row_tile
     tl.store(partials + offsets, values, valid)
 
 

@@ -48,6 +48,19 @@ def _before_activation(
 
 
 @triton.jit
+def _curve(x: tl.tensor, CURVE: tl.constexpr) -> tl.tuple:
+    """A smooth activation and its slope. Each is x times a weight between 0 and 1."""
+    if CURVE == "silu":
+        weight = tl.sigmoid(x)
+        rise = weight * (1 - weight)
+    else:
+        tl.static_assert(CURVE == "hardswish")
+        weight = tl.minimum(tl.maximum(x + 3, 0.0), 6.0) * (1 / 6)
+        rise = tl.where(tl.abs(x) < 3, 1 / 6, 0.0)
+    return x * weight, weight + x * rise
+
+
+@triton.jit
 def normalize_tile(
     x: tl.tensor,
     statistics: tl.tensor,
@@ -63,6 +76,7 @@ def normalize_tile(
     channels: tl.tensor,
     inside: tl.tensor,
     channel_count: tl.tensor,
+    CURVE: tl.constexpr,
 ) -> tl.tuple:
     """activation(BatchNorm(x) + gate * shortcut), and where the activation has slope 1."""
     normal = standardized(x, statistics, channels, channel_count)
@@ -71,6 +85,9 @@ def normalize_tile(
         is_active = total > 0
         result = tl.where(is_active, total, total * per_channel(slope, channels, channel_count))
         result += per_channel(offset, channels, channel_count)
+    elif CURVE != "":
+        result, _slope = _curve(total, CURVE)
+        is_active = inside
     else:
         is_active = (total > low) & (total < high)
         result = tl.minimum(tl.maximum(total, low, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
@@ -98,6 +115,7 @@ def _normalize(
     observed: tl.tensor,
     row_count: tl.tensor,
     channel_count: tl.tensor,
+    CURVE: tl.constexpr,
     RULE: tl.constexpr,
     IS_SIGN: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
@@ -107,7 +125,7 @@ def _normalize(
     _, first_channel, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     result, is_active = normalize_tile(
         layout.read(x, rows, channels, inside), statistics, weight, bias, shortcut, gate, slope, offset,
-        low, high, rows, channels, inside, channel_count,
+        low, high, rows, channels, inside, channel_count, CURVE,
     )  # fmt: skip
     if active is not None:
         layout.write_bits(active, rows, rows < row_count, first_channel, channel_count, is_active)
@@ -168,6 +186,7 @@ def _parameter_sums(
     partials: tl.tensor,
     row_count: tl.tensor,
     channel_count: tl.tensor,
+    CURVE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
@@ -177,10 +196,13 @@ def _parameter_sums(
     outer = layout.read(upstream, rows, channels, inside)
     inner = _through_activation(outer, active, slope, rows, first_channel, channels, row_count, channel_count)
     normal = standardized(layout.read(x, rows, channels, inside), statistics, channels, channel_count)
+    if slope is not None or CURVE != "":
+        total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
+    if CURVE != "":
+        inner *= _curve(total, CURVE)[1]
     _write_sum(partials, 0, inner, row_tile, row_count, channels, channel_count)
     _write_sum(partials, 1, inner * normal, row_tile, row_count, channels, channel_count)
     if slope is not None:
-        total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
         _write_sum(partials, 2, outer * tl.minimum(total, 0.0), row_tile, row_count, channels, channel_count)
         _write_sum(partials, 3, outer, row_tile, row_count, channels, channel_count)
     if gate is not None:
@@ -194,6 +216,8 @@ def _normalize_backward(
     upstream: tl.tuple,
     x: tl.tuple,
     weight: tl.tensor,
+    bias: tl.tensor,
+    shortcut: tl.tuple,
     gate: tl.tensor,
     slope: tl.tensor,
     active: tl.tensor,
@@ -202,17 +226,22 @@ def _normalize_backward(
     shortcut_gradient: tl.tuple,
     row_count: tl.tensor,
     channel_count: tl.tensor,
+    CURVE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     _, first_channel, rows, channels, inside = layout.own_tile(row_count, channel_count, BLOCK_ROWS, BLOCK_CHANNELS)
     outer = layout.read(upstream, rows, channels, inside)
     inner = _through_activation(outer, active, slope, rows, first_channel, channels, row_count, channel_count)
+    if sums is not None or CURVE != "":
+        normal = standardized(layout.read(x, rows, channels, inside), statistics, channels, channel_count)
+    if CURVE != "":
+        total = _before_activation(normal, weight, bias, shortcut, gate, rows, channels, inside, channel_count)
+        inner *= _curve(total, CURVE)[1]
     if shortcut_gradient is not None:
         skipped = inner if gate is None else inner * per_channel(gate, channels, channel_count)
         layout.write(shortcut_gradient, rows, channels, inside, skipped)
     if sums is not None:
-        normal = standardized(layout.read(x, rows, channels, inside), statistics, channels, channel_count)
         inner -= statistics_term(normal, sums, row_count, channels, channel_count)
     factor = per_channel(weight, channels, channel_count) * per_channel(
         statistics + channel_count, channels, channel_count
@@ -222,7 +251,7 @@ def _normalize_backward(
 
 def normalize_forward(
     x: Tensor, statistics: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None, gate: Tensor | None,
-    slope: Tensor | None, offset: Tensor | None, low: float, high: float, mark_active: bool,
+    slope: Tensor | None, offset: Tensor | None, low: float, high: float, curve: str, mark_active: bool,
     grid: Tensor | None, rule: str, mask: bool, observe: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     _, programs, blocks = layout.elementwise_tiles(x)
@@ -233,14 +262,15 @@ def normalize_forward(
         codes = allocate_codes(x, grid, programs, mask, observe, values=False)
     launch(
         _normalize, (programs,), statistics, view(x), weight, bias, view(shortcut), gate, slope, offset, low, high,
-        view(out), active, grid, *codes.arguments(), *layout.extent(x), **rule_options(grid, rule), **blocks,
+        view(out), active, grid, *codes.arguments(), *layout.extent(x),
+        CURVE=curve, **rule_options(grid, rule), **blocks,
     )  # fmt: skip
     return out, or_empty(active, x), *codes.results(x)
 
 
 def normalize_backward(
     upstream: Tensor, x: Tensor, statistics: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None,
-    gate: Tensor | None, slope: Tensor | None, active: Tensor | None, from_batch: bool, for_shortcut: bool,
+    gate: Tensor | None, slope: Tensor | None, active: Tensor | None, curve: str, from_batch: bool, for_shortcut: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     shape = layout.extent(x)
     row_tiles, programs, blocks = layout.elementwise_tiles(x, 2 * layout.TILE_ELEMENTS)
@@ -248,14 +278,15 @@ def normalize_backward(
     partials = x.new_empty((planes, x.shape[1], row_tiles), dtype=torch.float32)
     launch(
         _parameter_sums, (programs,), statistics, view(upstream), view(x), weight, bias, view(shortcut), gate, slope,
-        active, partials, *shape, **blocks,
+        active, partials, *shape, CURVE=curve, **blocks,
     )  # fmt: skip
     sums = partials.sum(2)
     _, programs, blocks = layout.elementwise_tiles(x)
     gradient = allocate_like(x)
     shortcut_gradient = allocate_like(x) if for_shortcut else None
     launch(
-        _normalize_backward, (programs,), statistics, view(upstream), view(x), weight, gate, slope, active,
-        sums if from_batch else None, view(gradient), view(shortcut_gradient), *shape, **blocks,
+        _normalize_backward, (programs,), statistics, view(upstream), view(x), weight, bias,
+        view(shortcut if curve else None), gate, slope, active, sums if from_batch else None,
+        view(gradient), view(shortcut_gradient), *shape, CURVE=curve, **blocks,
     )  # fmt: skip
     return gradient, or_empty(shortcut_gradient, x), sums

@@ -45,7 +45,7 @@ class Product(NamedTuple):
         # The codes are channels-last, so they cannot tell the next layer of another layout.
         with_values = epilogue.with_values or not channels_last
         grid, rule, _ = epilogue.encoding or (None, "", False)
-        low, high, slope, offset = epilogue.activation
+        low, high, slope, offset, curve = epilogue.activation
         own_grid = None if layer.corrections is None else self.encoded.encoding.grid
         size = geometry.output_size(self.x.shape, layer.weight_codes.shape)
         if epilogue.weight is not None:
@@ -55,7 +55,7 @@ class Product(NamedTuple):
             layer.padding_codes, layer.corrections, layer.weight_codes, weights.scale, weights.zero,
             layer.bias, list(geometry), size, compute_dtype(layer.like), channels_last,
             epilogue.statistics, epilogue.weight, epilogue.bias, epilogue.shortcut, epilogue.gate,
-            slope, offset, low, high, grid, rule, with_values,
+            slope, offset, low, high, curve, grid, rule, with_values,
         )  # fmt: skip
         if epilogue.encoding is None:
             return values, None

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 
 from fastbin.layers.activation import RPReLU
@@ -20,6 +21,7 @@ from fastbin.ops.norm import Activation, Stem, batch_statistics, check_unit, nor
 from fastbin.ops.quantize import Encoded
 from fastbin.quantizers import InputQuantizer
 
+_CURVES: dict[type, str] = {nn.SiLU: "silu", nn.Hardswish: "hardswish"}
 _fusing = True
 
 
@@ -43,6 +45,19 @@ class FoldedNorm(nn.BatchNorm2d):
         raise NotImplementedError
 
 
+class NormAct(BatchNormAct2d):
+    """timm's BatchNorm with its activation built in. Where the kernels run, the two take one pass."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() == 4 and x.numel() > x.shape[1] and self.suits_kernels:
+            return _normalized(Convolved(x, None, x), self, self.act).value
+        return super().forward(x)
+
+    @property
+    def suits_kernels(self) -> bool:
+        return _is_plain(self) and is_idle(self.drop) and repays_fusing(self.weight)
+
+
 @contextmanager
 def unfused() -> Iterator[None]:
     """Call every module on its own, as a tracer or a test needs."""
@@ -60,21 +75,36 @@ def may_bypass(module: nn.Module) -> bool:
     return _fusing and not hooked
 
 
+def is_idle(module: nn.Module | None) -> bool:
+    return module is None or (type(module) is nn.Identity and may_bypass(module))
+
+
+def repays_fusing(tensor: Tensor) -> bool:
+    """Beyond ResNets, whose saved bytes they cut, the references are no gain over PyTorch's own modules."""
+    return _fusing and uses_kernels(tensor)
+
+
 def _is_fusable_conv(conv: nn.Module | None) -> bool:
     return isinstance(conv, QuantConv2d) and conv.padding_mode == "zeros" and may_bypass(conv)
 
 
+def _is_plain(norm: nn.BatchNorm2d) -> bool:
+    return norm.affine and norm.running_mean is not None and norm.momentum is not None
+
+
 def _is_fusable_norm(norm: nn.Module) -> bool:
-    if type(norm) is not nn.BatchNorm2d:
-        return isinstance(norm, FoldedNorm) and may_bypass(norm)
-    return norm.affine and norm.running_mean is not None and norm.momentum is not None and may_bypass(norm)
+    if type(norm) is nn.BatchNorm2d:
+        return _is_plain(norm) and may_bypass(norm)
+    return (isinstance(norm, FoldedNorm) or (type(norm) is NormAct and norm.suits_kernels)) and may_bypass(norm)
 
 
 def fusable_activation(module: nn.Module | None) -> Activation | None:
-    if module is None or (type(module) is nn.Identity and may_bypass(module)):
+    if module is None or is_idle(module):
         return Activation()
     if not may_bypass(module):
         return None
+    if type(module) in _CURVES:
+        return Activation(curve=_CURVES[type(module)])
     if type(module) is nn.ReLU:
         return Activation(0.0, math.inf)
     if type(module) is nn.Hardtanh or type(module) is nn.ReLU6:
@@ -115,15 +145,25 @@ def finish(
     if isinstance(norm, FoldedNorm) and may_bypass(norm) and not between:
         return norm.finish(convolved, activation, shortcut, gate, consumer, stem)
     x = convolved.output
-    if between or not _is_fusable_norm(norm) or x.numel() <= x.shape[1]:
-        x = finish(convolved, norm).value if between else norm(x)
+    activates = type(norm) is NormAct and not is_idle(norm.act)
+    comes_between = between or (activates and (shortcut is not None or activation is not None))
+    if comes_between or not _is_fusable_norm(norm) or x.numel() <= x.shape[1]:
+        x = finish(convolved, norm).value if comes_between else norm(x)
         for module in between:
             x = module(x)
         if shortcut is not None:
             x = (x + (shortcut if gate is None else shortcut * gate[:, None, None])).to(x.dtype)
         return Flow(x if activation is None else activation(x))
-
     assert isinstance(norm, nn.BatchNorm2d)
+    last = norm.get_submodule("act") if activates else activation
+    return _normalized(convolved, norm, last, shortcut, gate, consumer, stem)
+
+
+def _normalized(
+    convolved: Convolved, norm: nn.BatchNorm2d, activation: nn.Module | None, shortcut: Tensor | None = None,
+    gate: Tensor | None = None, consumer: nn.Module | None = None, stem: Stem | None = None,
+) -> Flow:  # fmt: skip
+    x = convolved.output
     check_unit(x.shape, norm.num_features, shortcut)  # before the running statistics are touched
     fused = fusable_activation(activation)
     quantizer = None if fused is None else quantizer_to_feed(consumer)
@@ -164,10 +204,10 @@ def run_stem(
     consumer: nn.Module | None,
 ) -> Flow:
     """pool(activation(norm(conv(x)))), with codes for the layer `consumer`."""
-    if type(pool) is nn.Identity and may_bypass(pool):
+    if is_idle(pool):
         return finish(convolve(Flow(x), conv, norm), norm, activation, consumer=consumer)
     fused = fusable_activation(activation)
-    clamps = fused is not None and fused.slope is None
+    clamps = fused is not None and fused.slope is None and not fused.curve and type(norm) is not NormAct
     if not (
         clamps and _is_fusable_norm(norm) and _is_stem_pool(pool) and _has_float_input(conv) and x[:, 0].numel() > 4
     ):

@@ -13,6 +13,7 @@ from timm.layers import BatchNormAct2d, DropPath, SyncBatchNormAct
 from torch import nn
 
 from fastbin.errors import FastbinError
+from fastbin.layers.unit import NormAct
 from fastbin.models.conversion import apply_plan
 from fastbin.models.factory import Architecture, create_model
 from fastbin.models.plan import Plan
@@ -24,6 +25,7 @@ _SAME_IN_EVALUATION: dict[type, type] = {
     nn.BatchNorm1d: nn.SyncBatchNorm,
     nn.BatchNorm2d: nn.SyncBatchNorm,
     BatchNormAct2d: SyncBatchNormAct,
+    NormAct: SyncBatchNormAct,
 }
 _NO_EFFECT_IN_EVALUATION = {
     "training", "grad_checkpointing", "drop_rate", "drop_path_rate", "momentum", "track_running_stats",

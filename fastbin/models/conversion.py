@@ -10,6 +10,7 @@ from fastbin.layers import quantize_layer, quantized_layers
 from fastbin.layers.output_scale import OutputScale
 from fastbin.models.block_forms import apply_block_form
 from fastbin.models.bypass import add_bypass
+from fastbin.models.mobile_blocks import fuse_mobile_blocks
 from fastbin.models.plan import LayerPlan, Plan, make_plan
 from fastbin.models.probe import probe
 from fastbin.schemes import Scheme, get_scheme
@@ -55,6 +56,7 @@ def apply_plan(model: Model, plan: Plan) -> Model:
     if plan.scheme != _FLOAT:  # or else its layers were quantized by hand
         _call_every_layer(model)
         apply_block_form(model, plan.scheme)
+        fuse_mobile_blocks(model)
     for name, wanted in plan.layers.items():
         layer = quantize_layer(layers[name], wanted.weight, wanted.activation)
         if wanted.output_scale is not None:

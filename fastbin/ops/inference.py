@@ -24,7 +24,7 @@ def run_unit(
     geometry: list[int], size: list[int], dtype: torch.dtype, channels_last: bool,
     statistics: Tensor | None, norm_weight: Tensor | None, norm_bias: Tensor | None,
     shortcut: Tensor | None, gate: Tensor | None, slope: Tensor | None, offset: Tensor | None,
-    low: float, high: float, next_grid: Tensor | None, next_rule: str, with_values: bool,
+    low: float, high: float, curve: str, next_grid: Tensor | None, next_rule: str, with_values: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """`convolve_codes`, and given `statistics` also `normalize_forward`: values, codes and their scale.
 
@@ -38,6 +38,6 @@ def run_unit(
         return out, scale.new_empty(0), scale.new_empty(0)
     out, _, next_codes, _, next_scale, _ = normalize_forward(
         False, out, statistics, norm_weight, norm_bias, shortcut, gate, slope, offset, low, high,
-        False, next_grid, next_rule, False, False,
+        curve, False, next_grid, next_rule, False, False,
     )  # fmt: skip
     return out if with_values else scale.new_empty(0), next_codes, next_scale

@@ -18,12 +18,13 @@ from fastbin.ops.rules import KEEPS_INPUT
 
 
 class Activation(NamedTuple):
-    """A clamp to [low, high], or with `slope` a PReLU to which `offset` is added."""
+    """A clamp to [low, high]; with `slope`, a PReLU to which `offset` is added; or the `curve` silu or hardswish."""
 
     low: float = -math.inf
     high: float = math.inf
     slope: Tensor | None = None
     offset: Tensor | None = None
+    curve: str = ""
 
 
 class Stem(NamedTuple):
@@ -68,7 +69,7 @@ def _before_activation(
 @dual_op("norm")
 def normalize_forward(
     x: Tensor, statistics: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None, gate: Tensor | None,
-    slope: Tensor | None, offset: Tensor | None, low: float, high: float, mark_active: bool,
+    slope: Tensor | None, offset: Tensor | None, low: float, high: float, curve: str, mark_active: bool,
     grid: Tensor | None, rule: str, mask: bool, observe: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The output, bits for where the activation has slope 1, and with a grid what `encode` gives."""
@@ -77,6 +78,8 @@ def normalize_forward(
     if slope is not None and offset is not None:
         active = pack_mask(compare(torch.gt, out, 0)) if mark_active else active
         out = F.prelu(out, slope.to(out.dtype)).add_(offset[:, None, None])
+    elif curve:
+        out = getattr(F, curve)(out, inplace=True)
     elif low > -math.inf or high < math.inf:
         if mark_active:
             above = compare(torch.gt, out, low)
@@ -90,12 +93,15 @@ def normalize_forward(
 @dual_op("norm")
 def normalize_backward(
     upstream: Tensor, x: Tensor, statistics: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None,
-    gate: Tensor | None, slope: Tensor | None, active: Tensor | None, from_batch: bool, for_shortcut: bool,
+    gate: Tensor | None, slope: Tensor | None, active: Tensor | None, curve: str, from_batch: bool, for_shortcut: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Gradients of x, of the shortcut, and in rows of bias, weight, then slope and offset, then gate."""
     mean, inverse_deviation = statistics
     inner = upstream if active is None else apply_mask(upstream, active)
     products = []
+    if curve:
+        total = _before_activation(x, statistics, weight, bias, shortcut, gate)
+        inner = getattr(torch.ops.aten, f"{curve}_backward")(upstream, total)
     if slope is not None:
         inner = inner.addcmul_(upstream - inner, slope[:, None, None])
         total = _before_activation(x, statistics, weight, bias, shortcut, gate)
@@ -123,6 +129,7 @@ def normalize_backward(
 class _Options(NamedTuple):
     low: float
     high: float
+    curve: str
     from_batch: bool
     mark_active: bool
     mask: bool
@@ -135,7 +142,7 @@ class _Normalize(torch.autograd.Function):
         slope: Tensor | None, offset: Tensor | None, statistics: Tensor,
         options: _Options, encoding: Encoding | None, stem: Stem | None,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        ctx.kernels, ctx.from_batch = uses_kernels(x), options.from_batch
+        ctx.kernels, ctx.from_batch, ctx.curve = uses_kernels(x), options.from_batch, options.curve
         ctx.has_shortcut, ctx.stem_geometry = shortcut is not None, stem and stem.geometry
         for_stem: tuple[Tensor, ...] = ()
         if stem is not None:
@@ -147,9 +154,9 @@ class _Normalize(torch.autograd.Function):
         ctx.bounds = (options.low, options.high) if reads_output else None
         out, active, *encoded = normalize_forward(
             ctx.kernels, x, statistics, weight, bias, shortcut, gate, slope, offset, options.low, options.high,
-            options.mark_active and not reads_output, grid, rule, options.mask, observe,
+            options.curve, options.mark_active and not reads_output, grid, rule, options.mask, observe,
         )  # fmt: skip
-        kept_shortcut = shortcut if gate is not None or slope is not None else None
+        kept_shortcut = shortcut if gate is not None or slope is not None or options.curve else None
         kept_active = out if reads_output else active if options.mark_active else None
         ctx.save_for_backward(x, statistics, weight, bias, kept_shortcut, gate, slope, kept_active, *for_stem)
         ctx.mark_non_differentiable(*encoded)
@@ -164,9 +171,9 @@ class _Normalize(torch.autograd.Function):
         x, statistics, weight, bias, shortcut, gate, slope, active, *for_stem = ctx.saved_tensors
         if ctx.bounds is not None:
             upstream, active = torch.ops.aten.hardtanh_backward(upstream, active, *ctx.bounds), None
-        unchanged, is_stem = active is None and gate is None, len(for_stem) > 0
+        unchanged, is_stem = active is None and gate is None and not ctx.curve, len(for_stem) > 0
         gradient, of_shortcut, sums = normalize_backward(
-            ctx.kernels, upstream, x, statistics, weight, bias, shortcut, gate, slope, active,
+            ctx.kernels, upstream, x, statistics, weight, bias, shortcut, gate, slope, active, ctx.curve,
             ctx.from_batch and not is_stem, ctx.has_shortcut and not unchanged,
         )  # fmt: skip
         if is_stem:
@@ -213,9 +220,9 @@ def normalize(
     `statistics` holds the mean and the inverse deviation, and `from_batch` says that they are those of x.
     With `stem`, the result is max-pooled.
     """
-    low, high, slope, offset = activation
+    low, high, slope, offset, curve = activation
     mark_active = torch.is_grad_enabled() and (slope is not None or low > -math.inf or high < math.inf)
-    options = _Options(low, high, from_batch, mark_active, encoding is not None and encoding.needs_mask)
+    options = _Options(low, high, curve, from_batch, mark_active, encoding is not None and encoding.needs_mask)
     out, *encoded = _Normalize.apply(
         x, weight, bias, shortcut, gate, slope, offset, statistics, options, encoding, stem
     )

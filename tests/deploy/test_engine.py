@@ -7,7 +7,7 @@ import fastbin
 from fastbin import FastbinError, use_backend
 from fastbin.deploy import Replay, freeze, replay
 from fastbin.layers import quantized_layers, tap_inputs
-from fastbin.ops import host
+from fastbin.ops import host, rules
 from fastbin.ops.conv import convolve_codes
 from tests.deploy.trained import SCHEMES, SHALLOW, SSQL_PLACEMENT, images, packed, trained
 from tests.training.emulated_graphs import emulate

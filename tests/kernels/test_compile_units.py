@@ -77,6 +77,7 @@ def other_shipped_tiles():
     unit("w4a4", 512, 7, nn.ReLU(), batch=8)
     unit("bbg", 128, 28, None, gated=True)
     unit("reactnet", 128, 28, RPReLU(128))
+    unit("w4a4", 128, 28, nn.SiLU())
     alone("irnet", 64, 128, 3, 56, stride=2, padding=1)
     alone("lsq-w4a4", 128, 128, 3, 28, padding=1)
     alone("dorefa-w2a2", 128, 128, 3, 28, padding=1)
@@ -85,7 +86,7 @@ def other_shipped_tiles():
 
 def mobile_widths():
     """Multiples of 8 that are none of 16, which is all that Triton itself specialises on."""
-    unit("w4a4", 200, 14, nn.ReLU(), groups=200)
+    unit("w4a4", 200, 14, nn.Hardswish(), groups=200)
     alone("w4a4", 24, 72, 1, 56)
 
 

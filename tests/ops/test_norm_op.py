@@ -12,6 +12,7 @@ from fastbin.ops.quantize import Encoding, encode_tensor
 from tests.ops.helpers import LAYOUTS, grid_for, leaf
 
 CLAMPS = {"none": (-math.inf, math.inf), "relu": (0.0, math.inf), "hardtanh": (-1.0, 1.0)}
+CURVES = {"silu": F.silu, "hardswish": F.hardswish}
 
 
 def statistics_of(x, from_batch):
@@ -36,7 +37,7 @@ def compare(fused, plain, tensors, device):
     assert_close(*results, check_dtype=False, check_device=False, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("activation", [*CLAMPS, "prelu"])
+@pytest.mark.parametrize("activation", [*CLAMPS, "prelu", *CURVES])
 @pytest.mark.parametrize("skip", ["none", "plain", "gated"])
 @pytest.mark.parametrize(
     ("from_batch", "shape", "layout"), [(True, (3, 33, 7, 9), LAYOUTS[1]), (False, (2, 8, 3, 5), LAYOUTS[0])]
@@ -49,9 +50,10 @@ def test_normalize_equals_the_separate_steps(activation, skip, from_batch, shape
     encoding = Encoding(grid_for("round").to(device), "round", observe=True)
 
     def fused(x, weight, bias, shortcut, gate, slope, offset):
+        curve = activation if activation in CURVES else ""
         out, encoded = normalize(
             x, statistics_of(x, from_batch), weight, bias, from_batch=from_batch, shortcut=shortcut, gate=gate,
-            activation=Activation(*CLAMPS.get(activation, CLAMPS["none"]), slope, offset), encoding=encoding,
+            activation=Activation(*CLAMPS.get(activation, CLAMPS["none"]), slope, offset, curve), encoding=encoding,
         )  # fmt: skip
         assert_close(encoded[1:], encode_tensor(out, encoding)[1:], rtol=0, atol=0)
         return out
@@ -60,6 +62,8 @@ def test_normalize_equals_the_separate_steps(activation, skip, from_batch, shape
         total = plain_norm(x, weight, bias, from_batch)
         if shortcut is not None:
             total = total + (shortcut if gate is None else shortcut * gate[:, None, None])
+        if activation in CURVES:
+            return CURVES[activation](total)
         return total.clamp(*CLAMPS[activation]) if slope is None else F.prelu(total, slope) + offset[:, None, None]
 
     compare(fused, plain, [x, weight, bias, *optional], device)
