@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from fastbin.data import Augmentation, Batches, Split, eval_batches, open_dataset, train_batches
-from fastbin.data.held_out import RECORD, Earlier
+from fastbin.data.held_out import IMAGE_RECORD, Earlier
 from fastbin.errors import FastbinError
 from fastbin.models import full_precision
 from fastbin.models.conversion import plan_of
@@ -137,7 +137,7 @@ def _earlier_runs(config: ImageConfig) -> Earlier:
     """A resumed run goes by its own record alone, which gives it the split that it began with."""
     if checkpoint := resumed_checkpoint(config):
         metadata = read_checkpoint(checkpoint)["position"].get("metadata", {})
-        return {str(checkpoint.parent): metadata} if RECORD in metadata else {}
+        return {str(checkpoint.parent): metadata} if IMAGE_RECORD in metadata else {}
     return {source: read_model_file(source).metadata for source in config.learns_from if is_saved(source)}
 
 

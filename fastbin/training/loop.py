@@ -12,10 +12,10 @@ import torch
 from accelerate import Accelerator
 
 from fastbin.data.batches import Batch, Batches
-from fastbin.data.held_out import RECORD
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
 from fastbin.models import Diagnostics
+from fastbin.models.files import IMAGE_RECORD
 from fastbin.objectives import ranks
 from fastbin.objectives.base import Objective
 from fastbin.ops.backend import use_backend
@@ -266,7 +266,7 @@ class _Run:
             )
         saved = position.get("metadata", {})
         # The record follows the files' contents, and a damaged file may be mended between the parts of a run.
-        if changed := [key for key in saved if key != RECORD and self.metadata.get(key) != saved[key]]:
+        if changed := [key for key in saved if key != IMAGE_RECORD and self.metadata.get(key) != saved[key]]:
             raise FastbinError(
                 f"Cannot resume {self.folder}: the data has changed its {changed[0]}. "
                 "Put renamed or moved images back as they were."
