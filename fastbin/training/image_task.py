@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from fastbin.data import Augmentation, Batches, Split, eval_batches, open_dataset, train_batches
-from fastbin.data.held_out import IMAGE_RECORD, Earlier
+from fastbin.data.held_out import Earlier
 from fastbin.errors import FastbinError
 from fastbin.models import full_precision
 from fastbin.models.conversion import plan_of
-from fastbin.models.files import is_saved, read_model_file
+from fastbin.models.files import IMAGE_RECORD, is_saved, read_model_file
 from fastbin.models.probe import probe
 from fastbin.schemes import Scheme, get_scheme
 from fastbin.training.checkpoint import read_checkpoint
