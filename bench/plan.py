@@ -6,7 +6,7 @@ from bench.ceilings import ceiling_job
 from bench.commands import recipe_job, script_job, tests_job, tool_job
 from bench.micro.calls import call_cases
 from bench.micro.case import tasks_of
-from bench.micro.convolutions import convolution_cases
+from bench.micro.convolutions import convolution_cases, stem_cases
 from bench.micro.critic import critic_cases
 from bench.micro.matmuls import matmul_cases
 from bench.micro.quantizers import activation_cases, weight_cases
@@ -20,7 +20,7 @@ HEADLINE_JOBS = 18  # those of the first six workloads
 def plan(settings: Settings) -> list[Job]:
     steps, better_peers = step_jobs(settings)
     kernels = []
-    for family in (activation_cases, critic_cases, matmul_cases, convolution_cases, weight_cases):
+    for family in (activation_cases, critic_cases, matmul_cases, convolution_cases, stem_cases, weight_cases):
         for _, table in groupby(family(settings), lambda case: case.table):
             cases = list(table)
             starts = range(0, len(cases), CASES_IN_A_JOB)

@@ -168,7 +168,8 @@ def input_gradient(
     images, channels, height, width = shape
     phases = window.stride_y * window.stride_x
     phase_rows = images * ceil_div(height, window.stride_y) * ceil_div(width, window.stride_x)
-    tiles = input_gradient_tiles(window, phases * phase_rows, upstream.element_size(), kept.is_floating_point())
+    heavy_epilogue = kept.is_floating_point() or not (channels_last or height * width == 1)
+    tiles = input_gradient_tiles(window, phases * phase_rows, upstream.element_size(), heavy_epilogue)
     row_tiles = phases * ceil_div(phase_rows, tiles["BLOCK_ROWS"])
     gradient = allocate(upstream, shape, dtype, channels_last)
     learned = grid.new_empty((channels, row_tiles)) if learns else None
@@ -188,6 +189,7 @@ def weight_gradient(
 ) -> Tensor:
     window, merged = plan_window(shape, geometry)
     rows, outputs = layout.matrix_shape(upstream)
+    source = source.contiguous(memory_format=torch.channels_last)
     tiles = weight_gradient_tiles(window, rows, upstream.element_size(), source.is_floating_point())
     column_tiles = window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"])
     programs = ceil_div(window.depth, tiles["BLOCK_DEPTH"]) * column_tiles

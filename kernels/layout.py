@@ -40,10 +40,10 @@ def allocate_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return allocate(tensor, tensor.shape, dtype or tensor.dtype, tensor.stride(1) == 1)
 
 
-def allocate_bits(tensor: Tensor) -> Tensor:
-    """Room for one bit per element: a row of bytes per pixel."""
+def allocate_bits(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Room for `write_bits`: a row per pixel, with an element for every eight channels."""
     rows, channels = matrix_shape(tensor)
-    return tensor.new_empty((rows, ceil_div(channels, 8)), dtype=torch.uint8)
+    return tensor.new_empty((rows, ceil_div(channels, 8)), dtype=dtype)
 
 
 def or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
@@ -132,34 +132,51 @@ def write_partial(
 
 
 @triton.jit
-def _bit_bytes(
-    bits: tl.tensor,
+def _octets(
+    fields: tl.tensor,
     rows: tl.tensor,
     row_valid: tl.tensor,
     first_channel: tl.tensor,
     channel_count: tl.tensor,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> tl.tuple:
-    row_bytes = tl.cdiv(channel_count, 8)
+    """Pointers to the elements that hold eight channels each, their mask, and each channel's shift."""
+    WIDTH: tl.constexpr = fields.dtype.element_ty.primitive_bitwidth // 8
+    row_length = tl.cdiv(channel_count, 8)
     columns = (first_channel // 8 + tl.arange(0, BLOCK_CHANNELS // 8))[None, :]
-    return bits + rows.to(tl.int64) * row_bytes + columns, row_valid & (columns < row_bytes)
+    shifts = (tl.arange(0, 8) * WIDTH)[None, None, :]
+    return fields + rows.to(tl.int64) * row_length + columns, row_valid & (columns < row_length), shifts
 
 
 @triton.jit
 def write_bits(
-    bits: tl.tensor,
+    fields: tl.tensor,
     rows: tl.tensor,
     row_valid: tl.tensor,
     first_channel: tl.tensor,
     channel_count: tl.tensor,
-    flags: tl.tensor,
+    values: tl.tensor,
 ) -> None:
-    ROWS: tl.constexpr = flags.shape[0]
-    CHANNELS: tl.constexpr = flags.shape[1]
-    octets = tl.reshape(flags.to(tl.int32), (ROWS, CHANNELS // 8, 8))
-    packed = tl.sum(octets << tl.arange(0, 8)[None, None, :], 2)
-    pointers, valid = _bit_bytes(bits, rows, row_valid, first_channel, channel_count, CHANNELS)
-    tl.store(pointers, packed.to(tl.uint8), valid)
+    """Store one bit for each value in uint8 `fields`, or four in int32 ones."""
+    ROWS: tl.constexpr = values.shape[0]
+    CHANNELS: tl.constexpr = values.shape[1]
+    pointers, valid, shifts = _octets(fields, rows, row_valid, first_channel, channel_count, CHANNELS)
+    packed = tl.sum(tl.reshape(values.to(tl.int32), (ROWS, CHANNELS // 8, 8)) << shifts, 2)
+    tl.store(pointers, packed.to(fields.dtype.element_ty), valid)
+
+
+@triton.jit
+def read_fields(
+    fields: tl.tensor,
+    rows: tl.tensor,
+    row_valid: tl.tensor,
+    first_channel: tl.tensor,
+    channel_count: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """What `write_bits` stored, each value in the lowest bits of an int32."""
+    pointers, valid, shifts = _octets(fields, rows, row_valid, first_channel, channel_count, CHANNELS)
+    return tl.reshape(tl.load(pointers, valid, 0).to(tl.int32)[:, :, None] >> shifts, (rows.shape[0], CHANNELS))
 
 
 @triton.jit
@@ -172,12 +189,8 @@ def read_bits(
     channel_count: tl.tensor,
     BYTE_ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    ROWS: tl.constexpr = rows.shape[0]
-    CHANNELS: tl.constexpr = channels.shape[1]
     if BYTE_ALIGNED:
-        pointers, valid = _bit_bytes(bits, rows, row_valid, first_channel, channel_count, CHANNELS)
-        packed = tl.load(pointers, valid, 0).to(tl.int32)
-        shifted = tl.reshape(packed[:, :, None] >> tl.arange(0, 8)[None, None, :], (ROWS, CHANNELS))
+        shifted = read_fields(bits, rows, row_valid, first_channel, channel_count, channels.shape[1])
     else:
         pointers = bits + rows.to(tl.int64) * tl.cdiv(channel_count, 8) + channels // 8
         shifted = tl.load(pointers, row_valid & (channels < channel_count), 0).to(tl.int32) >> (channels % 8)

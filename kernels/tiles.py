@@ -55,10 +55,10 @@ def forward_tiles(window: Window, rows: int) -> dict[str, int]:
     return choose_tiles("forward", window, rows, 1, blocks, _product_warps(blocks))
 
 
-def input_gradient_tiles(window: Window, rows: int, item_bytes: int, reads_input: bool) -> dict[str, int]:
-    """An epilogue that reads the input takes so many registers that a wide tile would run alone."""
-    blocks = _product_blocks(rows, window.inputs, window.groups, window.outputs, item_bytes, 64 if reads_input else 128)
-    kernel = "input gradient, smooth" if reads_input else "input gradient"
+def input_gradient_tiles(window: Window, rows: int, item_bytes: int, heavy: bool) -> dict[str, int]:
+    """A `heavy` epilogue reads the input or transposes. It takes so many registers that a wide tile would run alone."""
+    blocks = _product_blocks(rows, window.inputs, window.groups, window.outputs, item_bytes, 64 if heavy else 128)
+    kernel = "input gradient, smooth" if heavy else "input gradient"
     return choose_tiles(kernel, window, rows, item_bytes, blocks, _product_warps(blocks))
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from bench.micro.case import Case, Work, random_images
 from bench.tasks import OURS, Settings
+from fastbin.layers.stem import with_paired_pixels
 from fastbin.ops import rules
 from fastbin.ops.backend import uses_kernels
 from fastbin.ops.conv import convolve_codes, input_gradient, weight_gradient
 from fastbin.ops.geometry import Geometry
+from fastbin.ops.norm import Stem
 from fastbin.ops.quantize import Encoding, encode, encode_backward, encode_tensor
 
 SIGN, ROUND = "sign_ede", "round"
@@ -193,6 +195,28 @@ def convolution_cases(settings: Settings) -> Iterator[Case]:
                 convolution_work(conv, direction, settings.dtype.itemsize),
                 extra={"of_resnets": conv in of_resnets},
             )
+
+
+def stem_cases(settings: Settings) -> Iterator[Case]:
+    """The float stem in the shape that fastbin gives it, which it does only where the kernels run."""
+    for conv in settings.sized([Conv(3, 64, 7, 2, 224)], [], [Conv(3, 8, 7, 2, 12, 2)]):
+
+        def operands(conv: Conv = conv) -> tuple[Tensor, Tensor]:
+            return random_images(settings, *conv.shape), random_images(settings, *conv.weight_shape, requires_grad=True)
+
+        def product(reshape: Callable[[Stem], Stem], conv: Conv = conv) -> Callable[[Tensor, Tensor], Tensor]:
+            def convolve(images: Tensor, weight: Tensor) -> Tensor:
+                stem = reshape(Stem(images, weight, conv.geometry))
+                return stem.geometry.convolve(stem.images, stem.weight)
+
+            return convolve
+
+        contenders: dict[str, Any] = {
+            OURS: partial(product, with_paired_pixels),
+            "cuDNN": partial(product, lambda stem: stem),
+        }
+        label = conv.label.rpartition(",")[0]
+        yield Case("Stem convolution, forward and weight gradient", label, operands, contenders, None, backward=True)
 
 
 def convolution_work(conv: Conv, direction: str, size: int) -> Work:

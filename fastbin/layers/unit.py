@@ -14,8 +14,8 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 
 from fastbin.layers.activation import RPReLU
-from fastbin.layers.modules import QuantConv2d, conv_geometry
-from fastbin.ops.backend import compute_dtype, uses_kernels, widened
+from fastbin.layers.modules import QuantConv2d
+from fastbin.ops.backend import uses_kernels, widened
 from fastbin.ops.conv import Convolved
 from fastbin.ops.norm import Activation, Stem, batch_statistics, check_unit, normalize
 from fastbin.ops.quantize import Encoded
@@ -84,7 +84,7 @@ def repays_fusing(tensor: Tensor) -> bool:
     return _fusing and uses_kernels(tensor)
 
 
-def _is_fusable_conv(conv: nn.Module | None) -> bool:
+def is_fusable_conv(conv: nn.Module | None) -> bool:
     return isinstance(conv, QuantConv2d) and conv.padding_mode == "zeros" and may_bypass(conv)
 
 
@@ -92,7 +92,7 @@ def _is_plain(norm: nn.BatchNorm2d) -> bool:
     return norm.affine and norm.running_mean is not None and norm.momentum is not None
 
 
-def _is_fusable_norm(norm: nn.Module) -> bool:
+def is_fusable_norm(norm: nn.Module) -> bool:
     if type(norm) is nn.BatchNorm2d:
         return _is_plain(norm) and may_bypass(norm)
     return (isinstance(norm, FoldedNorm) or (type(norm) is NormAct and norm.suits_kernels)) and may_bypass(norm)
@@ -113,7 +113,7 @@ def fusable_activation(module: nn.Module | None) -> Activation | None:
 
 
 def quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
-    if not (isinstance(consumer, QuantConv2d) and _is_fusable_conv(consumer)):
+    if not (isinstance(consumer, QuantConv2d) and is_fusable_conv(consumer)):
         return None
     quantizer = consumer.input_quantizer
     if quantizer is None or quantizer.needs_input or not (consumer.quantizes_input and consumer.quantizes_weight):
@@ -123,10 +123,10 @@ def quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
 
 def convolve(flow: Flow, conv: nn.Module, norm: nn.Module, for_shortcut: bool = False) -> Convolved:
     """The first half of a unit. With `for_shortcut`, take the shortcut from the result's `input`."""
-    if isinstance(conv, QuantConv2d) and _is_fusable_conv(conv):
+    if isinstance(conv, QuantConv2d) and is_fusable_conv(conv):
         if isinstance(norm, FoldedNorm) and may_bypass(norm):
             return norm.convolve(flow, conv, for_shortcut)
-        return conv.convolve(flow.value, flow.encoded, norm.training and _is_fusable_norm(norm), for_shortcut)
+        return conv.convolve(flow.value, flow.encoded, norm.training and is_fusable_norm(norm), for_shortcut)
     return Convolved(conv(flow.value), None, flow.value)
 
 
@@ -147,7 +147,7 @@ def finish(
     x = convolved.output
     activates = type(norm) is NormAct and not is_idle(norm.act)
     comes_between = between or (activates and (shortcut is not None or activation is not None))
-    if comes_between or not _is_fusable_norm(norm) or x.numel() <= x.shape[1]:
+    if comes_between or not is_fusable_norm(norm) or x.numel() <= x.shape[1]:
         x = finish(convolved, norm).value if comes_between else norm(x)
         for module in between:
             x = module(x)
@@ -193,46 +193,3 @@ def _statistics(convolved: Convolved, norm: nn.BatchNorm2d) -> Tensor:
     running = (norm.running_mean, norm.running_var, norm.num_batches_tracked)
     mean, variance, batches = running if norm.track_running_stats else (None, None, None)
     return batch_statistics(uses_kernels(x), x, convolved.moments, mean, variance, batches, norm.momentum, norm.eps)
-
-
-def run_stem(
-    x: Tensor,
-    conv: nn.Module,
-    norm: nn.Module,
-    activation: nn.Module,
-    pool: nn.Module,
-    consumer: nn.Module | None,
-) -> Flow:
-    """pool(activation(norm(conv(x)))), with codes for the layer `consumer`."""
-    if is_idle(pool):
-        return finish(convolve(Flow(x), conv, norm), norm, activation, consumer=consumer)
-    fused = fusable_activation(activation)
-    clamps = fused is not None and fused.slope is None and not fused.curve and type(norm) is not NormAct
-    if not (
-        clamps and _is_fusable_norm(norm) and _is_stem_pool(pool) and _has_float_input(conv) and x[:, 0].numel() > 4
-    ):
-        return Flow(pool(finish(convolve(Flow(x), conv, norm), norm, activation).value))
-    assert isinstance(conv, nn.Conv2d)
-    dtype = compute_dtype(conv.weight)
-    weight = conv.effective_weight(dtype) if isinstance(conv, QuantConv2d) else conv.weight
-    images, weight, geometry = x.to(compute_dtype(x)), weight.to(dtype), conv_geometry(conv, x)
-    stem = Stem(images.detach(), weight.detach(), geometry)
-    return finish(Convolved(geometry.convolve(images, weight), None, x), norm, activation, consumer=consumer, stem=stem)
-
-
-def _is_stem_pool(pool: nn.Module) -> bool:
-    if type(pool) is not nn.MaxPool2d:
-        return False
-    return (pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode) == (
-        3,
-        2,
-        1,
-        1,
-        False,
-    ) and may_bypass(pool)
-
-
-def _has_float_input(conv: nn.Module) -> bool:
-    if type(conv) is QuantConv2d:
-        return conv.input_quantizer is None and conv.bias is None and not conv.taps and _is_fusable_conv(conv)
-    return type(conv) is nn.Conv2d and conv.bias is None and conv.padding_mode == "zeros" and may_bypass(conv)

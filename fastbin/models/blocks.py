@@ -1,12 +1,15 @@
 """ResNet's blocks, stages and trunk as chains of fused units, with timm's attribute names and state keys."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from timm.models import resnet
 from torch import Tensor, nn
 
 from fastbin.layers.base import QuantLayer
-from fastbin.layers.unit import Flow, convolve, finish, may_bypass, run_stem
+from fastbin.layers.stem import run_stem
+from fastbin.layers.unit import Flow, convolve, finish, may_bypass, repays_fusing
 from fastbin.ops.quantize import fake_quantize
 from fastbin.quantizers import InputQuantizer
 
@@ -41,7 +44,17 @@ def run_chain(flow: Flow, modules: list[nn.Module], consumer: nn.Module | None) 
     return flow
 
 
+def _channels_last_inside(chain: nn.Module, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The kernels load whole vectors only from channels-last tensors. Unless a hook could tell, a chain uses those."""
+    if x.dim() != 4 or x.stride(1) == 1 or not repays_fusing(x) or not all(map(may_bypass, chain.modules())):
+        return run(x)
+    return run(x.clone(memory_format=torch.channels_last)).contiguous()
+
+
 class Stage(Chained, nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return _channels_last_inside(self, super().forward, x)
+
     @property
     def first_layer(self) -> nn.Module | None:
         return first_layer(self[0]) if len(self) else None
@@ -155,6 +168,9 @@ class ResNet(resnet.ResNet):
     def forward_features(self, x: Tensor) -> Tensor:
         if self.grad_checkpointing:
             return super().forward_features(x)
+        return _channels_last_inside(self, self._run_trunk, x)
+
+    def _run_trunk(self, x: Tensor) -> Tensor:
         stages: list[Any] = [self.layer1, self.layer2, self.layer3, self.layer4]
         flow = run_stem(x, self.conv1, self.bn1, self.act1, self.maxpool, first_layer(stages[0]))
         return run_chain(flow, stages, None).value

@@ -105,6 +105,8 @@ class _QuantizedConv(torch.autograd.Function):
         source, kept, grid, value = ctx.saved_tensors
         for_input, for_grid, for_weight, for_bias = ctx.needs_input_grad[:4]
         learns = for_grid and ctx.rule in LEARNED_COLUMN
+        if ctx.kernels:  # they read it once for each tap, and only this layout loads in whole vectors
+            upstream = upstream.contiguous(memory_format=torch.channels_last)
         of_input = of_grid = of_weight = of_bias = None
         if for_input or learns:
             shape, dtype, channels_last = ctx.input

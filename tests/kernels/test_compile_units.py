@@ -8,7 +8,8 @@ from torch import nn
 
 import fastbin
 from fastbin.layers import RPReLU
-from fastbin.layers.unit import Flow, convolve, finish, run_stem
+from fastbin.layers.stem import run_stem
+from fastbin.layers.unit import Flow, convolve, finish
 from fastbin.ops.quantize import fake_quantize
 from fastbin.ops.rules import make_grid
 from tests.kernels.ahead_of_time import compile_launches
@@ -90,6 +91,13 @@ def mobile_widths():
     alone("w4a4", 24, 72, 1, 56)
 
 
+def contiguous_layers():
+    for scheme in ("w4a4", "irnet"):
+        conv = layer(scheme, 128, 128, 3, padding=1).to(memory_format=torch.contiguous_format)
+        with torch.autocast("cpu", torch.bfloat16):
+            backward(conv(images(128, 28).contiguous()))
+
+
 def odd_shapes_in_float32():
     x = torch.empty(8, 33, 15, 15, requires_grad=True)
     backward(fastbin.QuantConv2d(33, 65, 3, stride=2, dilation=2)(x))
@@ -134,6 +142,16 @@ def test_mobile_widths_move_whole_vectors():
     kernels = compile_launches(mobile_widths, "sm_90")
     on_activations = [kernel for kernel in kernels if not re.search("filters|zero_point", kernel.name)]
     assert [kernel.name for kernel in on_activations if re.search(r"(ld|st)\.global\S*\.b16", kernel.assembly)] == []
+    assert spills(kernels) == []
+
+
+def test_contiguous_layers_keep_their_products_pipelined():
+    kernels = compile_launches(contiguous_layers, "sm_90")
+    products = [kernel for kernel in kernels if re.search("convolve|gradient", kernel.name)]
+    assert len(products) == 6
+    for kernel in products:
+        loop = kernel.assembly[: kernel.assembly.rindex("wgmma.mma_async")]
+        assert not re.search(r"ld\.global\S*\.b16", loop), kernel.name
     assert spills(kernels) == []
 
 
