@@ -88,7 +88,14 @@ _WITH_TEACHER = {
     TEACHER: f"{PLAIN} --scheme float",
     "irnet + distillation": f"{PLAIN} --teacher {{teacher}}",
     "irnet + CMIM, teacher form as released": f"{CMIM} --preset released --teacher {{teacher}}",
-    "irnet + CMIM, teacher form + distillation": f"{CMIM} --teacher {{teacher}}",
+}
+_MIXED_WITH_DISTILLATION = {
+    "irnet + CMIM, teacher form as released + distillation": (
+        f"{CMIM} --preset released --distill-weight 1 --teacher {{teacher}}"
+    ),
+    "irnet + CMIM, teacher form at weight 0.1 + distillation": (
+        f"{CMIM} --teacher {{teacher}} --cmim-weight 0.1 --cmim-warmup 0.5 --cmim-train-heads --distill-weight 1"
+    ),
 }
 _BBG = {
     "bbg": BBG,
@@ -179,6 +186,7 @@ TABLES = (
             **_PAPER,
             "irnet + CMIM, literal form": f"{CMIM} --cmim-form literal",
             **_WITH_TEACHER,
+            **_MIXED_WITH_DISTILLATION,
             "best_cifar": f"{BEST} --lr 0.01 --teacher {{teacher}}",
             "best_cifar, without labels": f"{BEST} --lr 0.01 --teacher {{teacher}} --label-weight 0 --temperature 1",
             "best_cifar in two steps": f"{_TWO_STEPS} --real-weights && {_TWO_STEPS} --model {{run}}",
@@ -190,5 +198,13 @@ TABLES = (
             "reactnet, Adam": f"{PLAIN} {_ADAM} --scheme reactnet",
         },
         _TINY,
+    ),
+    Experiment(
+        "f",
+        "CIFAR-100 held out, resnet18_cifar, with a teacher",
+        "cifar100",
+        "--model resnet18_cifar --held-out 0.1",
+        _WITH_TEACHER | _MIXED_WITH_DISTILLATION,
+        _NARROW,
     ),
 )
