@@ -37,4 +37,5 @@ def apply_mask(values: Tensor, bits: Tensor) -> Tensor:
     images, channels, height, width = values.shape
     table = _CPU_TABLE if host.is_readable(bits) else _bits_of_bytes(bits.device)
     flags = F.embedding(bits.int(), table.to(values.dtype)).view(images, height, width, 8 * bits.shape[1])
-    return values * flags[..., :channels].permute(0, 3, 1, 2)
+    flags = flags[..., :channels].permute(0, 3, 1, 2)
+    return flags.mul_(values) if flags.stride() == values.stride() else values * flags

@@ -47,7 +47,7 @@ def range_parts(x: Tensor) -> Tensor:
         return widened(x.new_zeros(3, 0))
     if x.stride(1) == 1:
         x = x.permute(0, 2, 3, 1)  # in memory order the reductions copy nothing
-    low, high = (widened(end) for end in x.aminmax())
+    low, high = widened(x.amin()), widened(x.amax())  # faster than aminmax on a CPU
     return torch.stack([low.clamp_(max=0), high.clamp_(min=0), x.abs().mean(dtype=low.dtype)]).view(3, 1)
 
 

@@ -104,7 +104,7 @@ def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Any, gain: Any, ru
     if rule == "sign_identity":
         return upstream
     if rule == "sign_clip":
-        return compare(torch.le, x.abs(), 1).mul_(upstream)
+        return x.abs().le_(1).mul_(upstream)
     if rule == "sign_ede":
         # 1 - tanh(u)^2 = 4 s (1 - s) with s = sigmoid(2 u), which a CPU computes ten times as fast.
         logistic = (x * (2 * sharpness)).sigmoid_()
@@ -119,17 +119,17 @@ def quantize(x: Tensor, grid: Columns, rule: str, with_passes: bool) -> tuple[Te
     if is_sign(rule):
         x = widened(x) + grid.shift if rule == "sign_shifted" else x
         limit = 1 if rule == "sign_clip" else math.inf
-        return sign(x), compare(torch.le, x.abs(), limit) if with_passes else None
+        return sign(x), x.abs().le_(limit) if with_passes else None
     scale, zero, low, high = grid[: HIGH + 1]
     steps, passes = in_steps(widened(x), scale), None
     if rule == "round":
         rounded = steps.round_().add_(zero)
         codes = _bounded(rounded, low, high)
-        passes = compare(torch.eq, codes, rounded) if with_passes else None
+        passes = rounded.eq_(codes) if with_passes else None
     else:
         codes = _bounded(steps, low - zero, high - zero)
         if with_passes and rule in ("round_closed", "round_pact"):
-            passes = compare(torch.eq, codes, steps)
+            passes = steps.eq_(codes)
         elif with_passes:
             passes = compare(torch.gt, steps, low - zero).mul_(compare(torch.lt, steps, high - zero))
         codes = codes.round_().add_(zero)

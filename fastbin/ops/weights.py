@@ -8,6 +8,7 @@ from torch import Tensor
 from fastbin.errors import FastbinError
 from fastbin.ops import host, rules
 from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
+from fastbin.ops.bits import compare
 
 LONGEST_FILTER = (2**31 - 1) // (255 * 128)
 """With more weights than this in a filter, an int32 accumulator could overflow."""
@@ -76,15 +77,14 @@ def _round_symmetric(w: Tensor, bits: Any) -> tuple[Tensor, Tensor]:
 def _round_symmetric_backward(upstream: Tensor, w: Tensor, bits: Any, scale_gradient: bool) -> Tensor:
     top = 2.0 ** (bits - 1) - 0.5
     shares = w / _largest(w, top)
-    extreme = shares.trunc()  # 1 or -1 at the largest magnitude, and 0 elsewhere
-    withheld = extreme.relu().mul_(upstream)  # only the largest positive weight rounds out of range
-    gradient = upstream - withheld
+    clipped = compare(torch.eq, shares, 1)  # only the largest positive weight rounds out of range
+    gradient = upstream.addcmul(clipped, upstream, value=-1)
     if scale_gradient:
+        extreme = compare(torch.eq, shares, -1).sub_(clipped)  # the largest magnitudes, by the opposite of their sign
         steps = shares.mul_(top)
-        errors = torch.round(steps).sub_(steps).mul_(upstream).sum(1, keepdim=True)
-        through_scale = errors.add_(withheld.sum(1, keepdim=True).mul_(top - 1)).div_(top)
+        slope = clipped.mul_(top - 1).sub_(steps).add_(steps.round_())  # of each value by the scale
         ties = torch.linalg.vector_norm(extreme, dim=1, keepdim=True).square_().round_().clamp_(min=1)
-        gradient.addcmul_(extreme, through_scale.div_(ties))
+        gradient.addcmul_(extreme, slope.mul_(upstream).sum(1, keepdim=True).div_(ties.mul_(-top)))
     return host.choose(bits == 1, lambda: upstream, gradient)
 
 
