@@ -1,5 +1,6 @@
 """The tables of docs/results.md."""
 
+import re
 import statistics
 from collections.abc import Iterator
 
@@ -14,13 +15,21 @@ Line = dict[str, object]
 def accuracy_parts(topics: dict[str, list[Row]]) -> dict[str, str]:
     """`topics` holds the rows of each file."""
     rows = latest([row for rows in topics.values() for row in rows], "table", "label", "seed", "budget", "hardware")
-    by_title = grouped(sorted(rows, key=lambda row: not row["table"].startswith("CIFAR")), lambda row: row["table"])
+    by_title = grouped(sorted(rows, key=_place_in_list), lambda row: row["table"])
     tables = [_table(title, own) for title, own in by_title.items()]
     return {
         "runs": paragraphs(*tables) or "No run is stored.",
         "not-run": _not_run(rows),
         "published": _published(),
     }
+
+
+def _place_in_list(row: Row) -> tuple[int, int]:
+    """The ranked tables come first, with their runs in the list's order."""
+    for place, experiment in enumerate(TABLES):
+        if experiment.title == row["table"]:
+            return place, [*experiment.runs, row["label"]].index(row["label"])
+    return len(TABLES) + (not row["table"].startswith("CIFAR")), 0
 
 
 def _spread(values: list[float]) -> str:
@@ -63,7 +72,8 @@ def _table(title: str, rows: list[Row]) -> str:
         if {"SSQL", "SimSiam"} <= by_label.keys():
             lines += _gains(_metrics(by_label["SSQL"]), _metrics(by_label["SimSiam"]), place, setting)
     method = f"Budget: {text(rows[0]['budget'])}. Hardware: {text(rows[0]['hardware'])}." if shared else ""
-    notes = [text(note) for note in dict.fromkeys(row.get("note") for row in rows) if note]
+    sentences = (sentence for row in rows for sentence in re.split(r"(?<=\.) (?=[A-Z])", row.get("note") or ""))
+    notes = [text(sentence) for sentence in dict.fromkeys(sentences)]
     details = f"<details><summary>Commands</summary>\n\n{code_block(_script(commands))}\n\n</details>"
     return paragraphs(f"### {text(title)}", table(lines), " ".join(filter(None, [method, *notes])), details)
 
