@@ -4,11 +4,13 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import cache
 from json import dumps
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from timm.data import ImageNetInfo
 from torch import Tensor, nn
 from tyro.conf import Positional
 
@@ -16,6 +18,7 @@ from fastbin.cli.opening import choose_device, open_trained, preprocessing_of
 from fastbin.data import Dataset, Split, eval_batches, open_dataset
 from fastbin.data.catalog import DEFAULT_HELD_OUT
 from fastbin.data.images import IMAGE_SUFFIXES
+from fastbin.data.preprocessing import check_preprocessing_known
 from fastbin.data.sources.folders import entries, list_images, walk
 from fastbin.errors import FastbinError
 from fastbin.models.probe import usual_input_shape
@@ -28,8 +31,7 @@ class Classifier:
     def __init__(self, source: str, device: str | None) -> None:
         model: nn.Module = open_trained(source)
         metadata: dict[str, Any] = getattr(model, "metadata", {})
-        if getattr(model, "fastbin_kind", None) == "onnx" and "preprocessing" not in metadata:
-            raise FastbinError(f"{source} does not say how its images are prepared, so its answers could be wrong.")
+        check_preprocessing_known(model, source)
         if (shape := usual_input_shape(model)) and shape[1] != 3:
             raise FastbinError(f"{source} does not take RGB images: its input has the shape {shape}.")
         self.source, self.device = source, choose_device(device, model)
@@ -113,7 +115,9 @@ def evaluate(
     choice: dict[str, Any] = {"held_out": held_out, "default_held_out": share, "earlier": {model: classifier.metadata}}
     if split == "all":
         choice = {"held_out": held_out, "default_held_out": 0}
-    one_class = _class_folder(Path(data).expanduser(), classifier.classes, limit) if split == "all" else None
+    one_class = _class_folder(Path(data).expanduser(), classifier.classes, limit)
+    if one_class and split != "all":
+        raise FastbinError(f"{data} is one class's folder, which has no splits. To score it, add --split all.")
     dataset = one_class or open_dataset(data, limit=limit, val_limit=limit, scoring=True, **choice)
     parts = [part for name, part in (("train", dataset.train), ("val", dataset.val)) if part and split in (name, "all")]
     scores = [
@@ -151,6 +155,17 @@ def _image_files(sources: Sequence[Path]) -> list[Path]:
 def _printable(text: object) -> str:
     """Names may hold tabs, line breaks or terminal codes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+@cache
+def _imagenet_words() -> dict[str, str]:
+    return dict(ImageNetInfo().label_descriptions(as_dict=True))  # type: ignore[arg-type]
+
+
+def _readable(name: str) -> str:
+    """ImageNet's classes are WordNet ids, which tell a reader nothing."""
+    words = _imagenet_words().get(name)
+    return f"{name} ({words.partition(',')[0]})" if words else _printable(name)
 
 
 def _probabilities(classifier: Classifier, files: list[Path], batch_size: int) -> Iterator[tuple[Path, Tensor]]:
@@ -194,7 +209,7 @@ def predict(
     for file, probabilities in _probabilities(classifier, files, batch_size):
         best, columns = (part.tolist() for part in probabilities.topk(min(top, len(probabilities))))
         names = [classifier.classes[column] if classifier.classes else str(column) for column in columns]
-        cells = [f"{_printable(name)} {share:.1%}" for name, share in zip(names, best, strict=True)]
+        cells = [f"{_readable(name)} {share:.1%}" for name, share in zip(names, best, strict=True)]
         record = {"image": str(file), "classes": names, "probabilities": best}
         print(dumps(record) if json else "\t".join([_printable(file), *cells]))
         answered += 1

@@ -126,7 +126,7 @@ def predictions(
     """Boxes, masks, segments, depth or classes, drawn over images.
 
     Args:
-        run: A run or a model file.
+        run: A run folder, or a saved, packed or ONNX file.
         images: Image files, or folders of them.
         count: Images to take from each folder.
         threshold: The least score of a box that is drawn.
@@ -141,7 +141,7 @@ def _write(draw: Callable[[], "Figure"], output: Path) -> None:
     from fastbin.evaluation.figures.canvas import check_picture_path, save_figure
 
     check_picture_path(output)
-    save_figure(draw(), output)
+    save_figure(draw(), output.expanduser())  # shells leave the ~ of --output=~/a.png as it is
     print(f"Wrote {output}.")
 
 

@@ -86,6 +86,12 @@ class Preprocessing:
             return Normalize(self)(self.decode(image)[None])[0]
 
 
+def check_preprocessing_known(model: nn.Module, source: object) -> None:
+    """A graph has no timm configuration for `Preprocessing.for_model` to fall back on."""
+    if getattr(model, "fastbin_kind", None) == "onnx" and "preprocessing" not in getattr(model, "metadata", {}):
+        raise FastbinError(f"{source} does not say how its images are prepared, so its answers could be wrong.")
+
+
 def _centre(images: Tensor, height: int, width: int) -> Tensor:
     top, left = round((images.shape[-2] - height) / 2), round((images.shape[-1] - width) / 2)
     return images[..., top : top + height, left : left + width]

@@ -9,6 +9,7 @@ import fastbin
 from fastbin.cli.__main__ import COMMANDS, main
 from fastbin.cli.plot import PLOTS
 from fastbin.data import Preprocessing
+from fastbin.evaluation.figures import canvas
 from fastbin.recipes import qat
 from tests.data.image_sets import class_files, marked, write
 from tests.deploy.trained import METADATA, SHALLOW, trained
@@ -125,6 +126,32 @@ def test_plot_is_mounted(run, tmp_path):
     assert (tmp_path / "w.svg").stat().st_size > 0
 
 
+def test_plot_writes_into_the_home_folder_and_says_when_weights_are_random(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "untrained" in run("plot weights resnet20_cifar --layers fc --output=~/w.png")
+    assert (tmp_path / "w.png").is_file()
+    assert "untrained" not in run("plot weights run --layers fc --output=~/w.png")
+
+
+def test_plot_draws_the_same_classes_from_every_kind_of_file(run, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(canvas, "save_figure", lambda figure, path: drawn.append(figure))
+    for model in ("run", "packed.safetensors", "model.onnx"):
+        run(f"plot predictions {model} photos --count 4")
+    saved, packed, onnx = ([panel.texts[0].get_text().split()[0] for panel in figure.axes] for figure in drawn)
+    assert len(set(saved)) > 1
+    assert saved == packed == onnx
+
+
+def test_predict_names_imagenet_classes_in_words(run, tmp_path):
+    model = trained("float", num_classes=2, width=0.25)
+    fastbin.save(model, tmp_path / "model.safetensors", METADATA | {"classes": ["n01440764", "n99999999"]})
+    line = run(f"predict {tmp_path} photos").splitlines()[0]
+    assert {cell.rpartition(" ")[0] for cell in line.split("\t")[1:]} == {"n01440764 (tench)", "n99999999"}
+    record = json.loads(run(f"predict {tmp_path} photos --json").splitlines()[0])
+    assert sorted(record["classes"]) == ["n01440764", "n99999999"]
+
+
 MISTAKES = {
     "summary resnet81": "Nearest: .*resnet18",
     "summary resnet18 --scheme irnat": "Nearest: irnet",
@@ -203,6 +230,8 @@ def test_eval_takes_a_folder_of_one_class(count, run, folder, tmp_path):
     for data in (tmp_path, tmp_path / name):
         result = json.loads(run(f"eval run --data {data} --split all --json"))
         assert (result["top1"], result["samples"]) == (100, count)
+    with pytest.raises(SystemExit, match="add --split all"):
+        run(f"eval run --data {tmp_path / name}")
 
 
 def test_a_model_of_one_size_is_run_at_it_and_exported_at_no_other(run, tmp_path):

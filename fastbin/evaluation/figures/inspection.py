@@ -11,20 +11,23 @@ from torch import Tensor, nn
 
 from fastbin.data import Preprocessing, read_image
 from fastbin.data.images import IMAGE_SUFFIXES
+from fastbin.data.preprocessing import check_preprocessing_known
 from fastbin.data.sources.folders import walk
 from fastbin.errors import FastbinError, unknown_choice
 from fastbin.evaluation.dense.deeplab import Segmenter
 from fastbin.evaluation.detection.detector import Detector
-from fastbin.evaluation.downstream.files import load_downstream
+from fastbin.evaluation.downstream.model import DownstreamModel
 from fastbin.evaluation.figures import predictions
 from fastbin.evaluation.figures.runs import short_names
 from fastbin.evaluation.outputs import Outputs
 from fastbin.evaluation.sweep import Sweep, setting_names
 from fastbin.layers import QuantLayer, quantized_layers, tap_inputs
-from fastbin.models import load, open_model
+from fastbin.loading import load
 from fastbin.models.conversion import plan_of
 from fastbin.models.files import is_saved, read_model_file
+from fastbin.training import say
 from fastbin.training.image_task import ImageConfig, ImageTask
+from fastbin.training.sources import has_weights, open_source
 
 MOST_IMAGES = 5000  # t-SNE takes minutes past this, and the similarity matrix has a cell for each pair
 MOST_LAYERS = 200
@@ -87,7 +90,9 @@ def binary_activations(task: ImageTask, layer: str | None) -> tuple[str, Tensor,
 @torch.no_grad()
 def layer_weights(model: str, patterns: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The stored weights of the layers that match, and the quantized values of those that have some."""
-    modules = open_model(model).eval().named_modules()
+    modules = open_source(model).eval().named_modules()
+    if not has_weights(model):
+        say(f"{model} is untrained: these are its random first weights.")
     layers = {name: module for name, module in modules if isinstance(module, nn.Conv2d | nn.Linear)}
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in layers):
@@ -108,17 +113,17 @@ def draw_predictions(run: Path, sources: Sequence[Path], count: int, threshold: 
     """Boxes and masks, segments, depth or the likeliest classes, whichever the run was trained for."""
     files = _image_files(sources, count)
     images = {name: read_image(file) for name, file in short_names(files).items()}
-    metadata = read_model_file(run).metadata
-    if "task" not in metadata:
+    model = load(run)
+    if not isinstance(model, DownstreamModel):
+        metadata = getattr(model, "metadata", {})
         if not metadata.get("classes"):
             raise FastbinError(f"{run} was saved without classes, so it has nothing to predict.")
-        classifier = load(run)
-        inputs = map(Preprocessing.for_model(classifier).read, dict.fromkeys(files))
-        logits = classifier(torch.stack(list(inputs)))
+        check_preprocessing_known(model, run)
+        inputs = map(Preprocessing.for_model(model).read, dict.fromkeys(files))
+        logits = model(torch.stack(list(inputs)))
         if logits.shape[1] != len(metadata["classes"]):
             raise FastbinError(f"{run} is a backbone without a classifier, so it has nothing to predict.")
         return predictions.draw_classes(images, logits.softmax(1), metadata["classes"])
-    model = load_downstream(run)
     results = [model.predict([image])[0] for image in images.values()]
     if isinstance(model, Detector):
         return predictions.draw_detections(images, results, model.spec.classes, threshold)
