@@ -40,7 +40,8 @@ class _WeightGroup:
             return [quantizers[0](latents[0], dtype)]
         sizes = [latent.shape[0] for latent in latents]
         settings = [quantizer.settings() for quantizer in quantizers]
-        if host.is_readable(latents[0]) and all(torch.equal(settings[0], other) for other in settings):
+        may_compare = not uses_kernels(latents[0]) and host.is_readable(settings[0])
+        if may_compare and all(torch.equal(settings[0], other) for other in settings):
             shared = settings[0]
         else:
             shared = torch.cat([own.expand(size, -1) for own, size in zip(settings, sizes, strict=True)])

@@ -72,7 +72,7 @@ def unfused() -> Iterator[None]:
 def may_bypass(module: nn.Module) -> bool:
     """Whether nobody would notice that the module is not called."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return _fusing and not hooked
+    return _fusing and not hooked and "forward" not in module.__dict__
 
 
 def is_idle(module: nn.Module | None) -> bool:

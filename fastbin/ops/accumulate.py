@@ -49,7 +49,7 @@ def _as_convolution(
     unsigned, options = geometry.evened(codes, zero).view(torch.uint8) + 128, geometry.options()
     # Packing ignores the scales' values, but reads them one by one, so it gets a single one.
     packed = torch.ops.onednn.qconv_prepack(weight_codes, factor[:1], 1.0, zero + 128, *options, list(unsigned.shape))
-    no_zero = torch.zeros(len(factor), dtype=torch.int64)
+    no_zero = torch.zeros_like(factor, dtype=torch.int64)
     direct = dtype if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported() else factor.dtype
     return torch.ops.onednn.qconv_pointwise(
         unsigned, 1.0, zero + 128, packed, factor, no_zero, None, *options, 1.0, 0, direct, "none", [], ""
@@ -58,8 +58,15 @@ def _as_convolution(
 
 @cache
 def _has_integer_products() -> bool:
-    """Without AVX-512 VNNI, oneDNN's 16-bit partial sums may saturate, and PyTorch's int8 matmul is a plain loop."""
-    return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+    """Without AVX-512 VNNI, PyTorch's int8 matmul is a plain loop. If oneDNN is kept from it, its sums saturate."""
+    if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_vnni")):
+        return False
+    codes, factor = (
+        torch.full((32, 256, 1, 1), 127, dtype=torch.int8, device="cpu"),
+        torch.ones(32, device="cpu").float(),
+    )
+    sums = _as_matmul(codes, -128, codes, factor), _as_convolution(codes, -128, codes, factor, Geometry(), factor.dtype)
+    return all(bool((each == 255 * 127 * 256).all()) for each in sums)
 
 
 def _in_integers(

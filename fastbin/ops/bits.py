@@ -35,7 +35,8 @@ _CPU_TABLE = _bits_of_bytes(torch.device("cpu")).float()
 def apply_mask(values: Tensor, bits: Tensor) -> Tensor:
     """`values` where their bit is set and 0 elsewhere, in the layout of `values`."""
     images, channels, height, width = values.shape
-    table = _CPU_TABLE if host.is_readable(bits) else _bits_of_bytes(bits.device)
+    is_readable = host.is_readable(bits)
+    table = _CPU_TABLE if is_readable else _bits_of_bytes(bits.device)
     flags = F.embedding(bits.int(), table.to(values.dtype)).view(images, height, width, 8 * bits.shape[1])
     flags = flags[..., :channels].permute(0, 3, 1, 2)
-    return flags.mul_(values) if flags.stride() == values.stride() else values * flags
+    return flags.mul_(values) if is_readable and flags.stride() == values.stride() else values * flags

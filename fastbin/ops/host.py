@@ -36,3 +36,8 @@ def arrays(*tensors: Tensor) -> tuple[ModuleType, list[Any]]:
     if all(is_readable(tensor) for tensor in tensors):
         return np, [tensor.numpy() for tensor in tensors]
     return torch, list(tensors)
+
+
+def tensor(array: Any) -> Tensor:
+    """The way back from `arrays`."""
+    return array if isinstance(array, Tensor) else torch.from_numpy(array)

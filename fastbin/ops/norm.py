@@ -16,6 +16,8 @@ from fastbin.ops.pool import pool_extremes, unpool
 from fastbin.ops.quantize import Encoded, Encoding, encode
 from fastbin.ops.rules import KEEPS_INPUT
 
+_EXACT_BOUNDS = (-1.0, 0.0, 1.0, 6.0, math.inf)  # in every dtype, so that a clamped value equals its bound
+
 
 class Activation(NamedTuple):
     """A clamp to [low, high]; with `slope`, a PReLU to which `offset` is added; or the `curve` silu or hardswish."""
@@ -150,7 +152,8 @@ class _Normalize(torch.autograd.Function):
             for_stem = winners, stem.images, stem.weight
         grid, rule, observe = (None, "", False) if encoding is None else encoding
         # If the next layer keeps the output anyway, the reference reads the clamp off it: packing bits is slow.
-        reads_output = options.mark_active and slope is None and rule in KEEPS_INPUT and not ctx.kernels
+        exact = options.low in _EXACT_BOUNDS and options.high in _EXACT_BOUNDS
+        reads_output = options.mark_active and exact and slope is None and rule in KEEPS_INPUT and not ctx.kernels
         ctx.bounds = (options.low, options.high) if reads_output else None
         out, active, *encoded = normalize_forward(
             ctx.kernels, x, statistics, weight, bias, shortcut, gate, slope, offset, options.low, options.high,

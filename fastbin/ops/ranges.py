@@ -31,7 +31,7 @@ def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:
     merged = old + (momentum or 1 / (batches + 1)) * (new - old)
     if momentum == 0:
         merged = xp.concatenate([xp.minimum(old, new)[:1], xp.maximum(old, new)[1:2], merged[2:]])
-    state.copy_(torch.as_tensor(xp.concatenate([xp.where(batches > 0, merged, new), batches + is_finite])))
+    state.copy_(host.tensor(xp.concatenate([xp.where(batches > 0, merged, new), batches + is_finite])))
 
 
 @dual_op("ranges")
@@ -51,6 +51,4 @@ def range_grid(state: Tensor, bits: Tensor) -> Tensor:
     scale = xp.where(one_bit, xp.where(takes_sign, magnitude, 2 * magnitude), (high - low) / (2 * half - 1))
     scale = xp.maximum(scale, SMALLEST_SCALE * one)
     zero = xp.where(takes_sign, 0, -half - (low / scale).round())
-    return torch.as_tensor(
-        xp.concatenate([scale, zero, -half, xp.where(takes_sign, 1, half - 1), one, one, 0 * one], 1)
-    )
+    return host.tensor(xp.concatenate([scale, zero, -half, xp.where(takes_sign, 1, half - 1), one, one, 0 * one], 1))

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 from torchvision.ops import FrozenBatchNorm2d
 
 import fastbin
-from fastbin.layers import batched_weights, quantized_layers, tap_inputs, unfused
+from fastbin.layers import batched_weights, batching, quantized_layers, tap_inputs, unfused
 from fastbin.layers.unit import Flow, convolve, finish
 from fastbin.ops.quantize import encode_tensor
 from fastbin.schemes import BINARY_SCHEMES
@@ -218,3 +219,31 @@ def test_nan_reaches_the_output(scheme, backend, device):
     fastbin.quantize(stage, spec).to(device)(x)
     x[0, 0, 1, 1] = torch.nan  # the strided shortcut skips this pixel
     assert stage.eval()(x)[0].isnan().any()
+
+
+def test_a_block_whose_forward_was_replaced_is_called():
+    model = tiny_resnet("w4a4")
+    block = model.layer2[1]
+    block.forward = types.MethodType(lambda self, x: type(self).forward(self, x).flip(3), block)
+    assert_fused_equals_unfused(model)
+
+
+def test_a_clamp_whose_bounds_round_stops_the_gradient():
+    norm, consumer = (
+        nn.BatchNorm2d(8).eval(),
+        fastbin.QuantConv2d(8, 8, 1, activation=fastbin.get_scheme("irnet").activation),
+    )
+    x = torch.full((2, 8, 2, 2), 3.0, dtype=torch.bfloat16, requires_grad=True)
+    finish(
+        convolve(Flow(x), nn.Identity(), norm), norm, nn.Hardtanh(-0.7, 0.7), consumer=consumer
+    ).value.sum().backward()
+    assert not x.grad.any()
+
+
+def test_small_layers_on_a_cpu_share_one_row_of_settings(monkeypatch):
+    model, seen = nn.Sequential(*(fastbin.QuantConv2d(8, 8, 1, activation=None) for _ in range(2))), []
+    quantize = batching.quantize_weight
+    monkeypatch.setattr(batching, "quantize_weight", lambda *args: (seen.append(args[1].shape), quantize(*args))[1])
+    with batched_weights(model):
+        model(torch.randn(1, 8, 2, 2))
+    assert seen == [(1, 1)]

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -199,3 +203,15 @@ def test_tensors_on_another_device_than_the_current_one():
     problem = Problem(((2, 8, 5, 5), (8, 8, 3, 3), SAME_3X3), "round", LAYOUTS)
     first, second = (problem.gradients(f"cuda:{index}", torch.float32, fused=True) for index in (0, 1))
     assert_close(first, second, check_device=False)
+
+
+def test_products_stay_exact_when_onednn_is_kept_from_vnni():
+    script = """
+import torch, fastbin
+layer, x = fastbin.QuantLinear(256, 64), torch.randn(32, 256)
+layer(x)
+with torch.device("meta"):
+    single = layer.eval()(x)
+torch.testing.assert_close(single, layer.double()(x.double()).float(), rtol=0, atol=0.01)
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
