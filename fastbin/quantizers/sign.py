@@ -1,5 +1,6 @@
 """Sign quantizers, and the schedule that sharpens their surrogate gradients."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,15 +24,17 @@ def _rule(surrogate: str) -> str:
     return f"sign_{surrogate}"
 
 
-def _write_schedule(settings: Tensor, first: float, progress: float, floor: float = 0.0) -> None:
+def _write_schedule(
+    settings: Tensor, first: float, progress: float, least: float = 0.0, most: float = math.inf
+) -> None:
     """Sharpness t rises geometrically over the run. The gain max(1/t, 1) keeps the slope at 0 up."""
-    sharpness = max(first * (LAST_SHARPNESS / first) ** progress, floor)
+    sharpness = max(min(first * (LAST_SHARPNESS / first) ** progress, most), least)
     settings[0, 0].fill_(sharpness)
     settings[0, 1].fill_(max(1 / sharpness, 1.0))
 
 
 class SignInput(InputQuantizer):
-    """sign(x). `least_sharpness` is a floor under the schedule of the surrogates "ede" and "rbnn"."""
+    """sign(x). `least_sharpness` and `most_sharpness` bound the schedule of the surrogates "ede" and "rbnn"."""
 
     table: Tensor
 
@@ -42,11 +45,12 @@ class SignInput(InputQuantizer):
         surrogate: str = "clip",
         first_sharpness: float = FIRST_SHARPNESS,
         least_sharpness: float = 0.0,
+        most_sharpness: float = math.inf,
         standardize: bool = False,
     ) -> None:
         super().__init__(spec, channels, standardize)
         self.rule = _rule(surrogate)
-        self.first_sharpness, self.least_sharpness = first_sharpness, least_sharpness
+        self.first_sharpness, self.bounds = first_sharpness, (least_sharpness, most_sharpness)
         self.register_buffer("table", make_grid(torch.ones(1)))
         self.start_epoch(0, 1)
 
@@ -54,7 +58,7 @@ class SignInput(InputQuantizer):
         return widened(self.table)
 
     def start_epoch(self, epoch: float, epochs: float) -> None:
-        _write_schedule(self.table[:, SHARPNESS : GAIN + 1], self.first_sharpness, epoch / epochs, self.least_sharpness)
+        _write_schedule(self.table[:, SHARPNESS : GAIN + 1], self.first_sharpness, epoch / epochs, *self.bounds)
 
 
 class ShiftedSignInput(InputQuantizer):

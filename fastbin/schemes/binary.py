@@ -33,7 +33,8 @@ _SCHEMES = (
     Scheme(
         "rbnn",
         QuantizerSpec("rotated"),
-        _sign(surrogate="rbnn", least_sharpness=1.0, standardize=True),
+        # At this cap the surrogate is Bi-Real's. A sharper one multiplies the gradient in every layer.
+        _sign(surrogate="rbnn", least_sharpness=1.0, most_sharpness=2**0.5, standardize=True),
         DOUBLE_SKIP,
     ),
     Scheme(

@@ -119,8 +119,8 @@ def test_irnet_follows_its_schedule(epoch, sharpness):
     close(gradient, ede(tensor(X), sharpness))
 
 
-@pytest.mark.parametrize(("epoch", "sharpness"), [(0, 1.0), (5, 10**0.5)])
-def test_rbnn_standardises_each_sample_and_never_flattens_its_surrogate(epoch, sharpness):
+@pytest.mark.parametrize(("epoch", "sharpness"), [(0, 1.0), (4.2, 10**0.1), (5, math.sqrt(2))])
+def test_rbnn_standardises_each_sample_and_bounds_its_sharpness(epoch, sharpness):
     layer, x = layer_of("rbnn", torch.ones(1, 2, 1, 1)), (3 + 5 * torch.randn(3, 2, 4, 4)).double()
     fastbin.start_epoch(layer, epoch, 6)
     value, gradient = input_pass(layer.input_quantizer.eval(), x)
