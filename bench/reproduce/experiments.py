@@ -88,13 +88,11 @@ _WITH_TEACHER = {
     TEACHER: f"{PLAIN} --scheme float",
     "irnet + distillation": f"{PLAIN} --teacher {{teacher}}",
     "irnet + CMIM, teacher form as released": f"{CMIM} --preset released --teacher {{teacher}}",
+    "irnet + CMIM, teacher form + distillation": f"{CMIM} --teacher {{teacher}}",
 }
-_MIXED_WITH_DISTILLATION = {
-    "irnet + CMIM, teacher form as released + distillation": (
-        f"{CMIM} --preset released --distill-weight 1 --teacher {{teacher}}"
-    ),
+_CAUTIOUS = {
     "irnet + CMIM, teacher form at weight 0.1 + distillation": (
-        f"{CMIM} --teacher {{teacher}} --cmim-weight 0.1 --cmim-warmup 0.5 --cmim-train-heads --distill-weight 1"
+        f"{CMIM} --teacher {{teacher}} --cmim-weight 0.1 --cmim-warmup 0.5 --cmim-train-heads"
     ),
 }
 _BBG = {
@@ -186,10 +184,11 @@ TABLES = (
             **_PAPER,
             "irnet + CMIM, literal form": f"{CMIM} --cmim-form literal",
             **_WITH_TEACHER,
-            **_MIXED_WITH_DISTILLATION,
+            **_CAUTIOUS,
             "best_cifar": f"{BEST} --lr 0.01 --teacher {{teacher}}",
             "best_cifar, without labels": f"{BEST} --lr 0.01 --teacher {{teacher}} --label-weight 0 --temperature 1",
             "best_cifar in two steps": f"{_TWO_STEPS} --real-weights && {_TWO_STEPS} --model {{run}}",
+            "best_cifar + CMIM, teacher form": f"{CMIM} {_ADAM} --scheme reactnet --teacher {{teacher}}",
             "reactnet, Adam + CMIM, teacher form": (
                 f"{CMIM} {_ADAM} --scheme reactnet --preset released --teacher {{teacher}}"
             ),
@@ -204,7 +203,7 @@ TABLES = (
         "CIFAR-100 held out, resnet18_cifar, with a teacher",
         "cifar100",
         "--model resnet18_cifar --held-out 0.1",
-        _WITH_TEACHER | _MIXED_WITH_DISTILLATION,
+        _WITH_TEACHER,
         _NARROW,
     ),
 )

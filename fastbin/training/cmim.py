@@ -14,6 +14,8 @@ from fastbin.training.loop import Result
 from fastbin.training.processes import say
 from fastbin.training.recipe import run_recipe
 
+# On held-out images, the released code's settings beat the teacher-free form's cautious ones by several points.
+TEACHER_FORM: dict[str, Any] = {"cmim_weight": 3.2, "cmim_warmup": 0.0, "cmim_train_heads": False}
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "cmim_form": "pooled",
@@ -23,12 +25,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "cmim_bank_size": None,
     },
     "released": {
+        **TEACHER_FORM,
         "cmim_form": "teacher",
-        "cmim_weight": 3.2,
-        "cmim_warmup": 0.0,
         "cmim_negatives": 4096,
         "cmim_bank_size": None,
-        "cmim_train_heads": False,
         "distill_weight": 0.0,
     },
 }
@@ -41,7 +41,7 @@ class CmimConfig(ClassificationConfig):
     preset: Literal["paper", "released"] | None = None
     """Start from the paper's CMIM settings, or from those of its released code, which needs a --teacher."""
     cmim_weight: float = 0.1
-    """Weight of the contrastive loss. 0 trains the plain scheme."""
+    """Weight of the contrastive loss. 0 trains the plain scheme. The teacher form starts from 3.2."""
     cmim_warmup: float = 0.5
     """Share of the run over which that weight rises from 0."""
     cmim_form: Form | None = None
@@ -75,17 +75,20 @@ class CmimConfig(ClassificationConfig):
         self.require_range("cmim_negatives", low=1)
         self.require_range("cmim_features", low=2, high=MAX_KERNEL_FEATURES)
 
+    @property
+    def form(self) -> Form:
+        return self.cmim_form or ("teacher" if self.teacher else "pooled")
+
 
 def train_cmim(config: CmimConfig) -> Result:
-    form = config.cmim_form or ("teacher" if config.teacher else "pooled")
-    if form == "teacher" and config.cmim_weight and not config.teacher:
+    if config.form == "teacher" and config.cmim_weight and not config.teacher:
         raise FastbinError("CMIM's teacher form needs a --teacher: a saved run or a pretrained timm model.")
     task = Classification(config)
     if config.cmim_weight == 0:
         return task.train()
     images, size = len(task.dataset.train), task.preprocessing.size
     options = {name[5:]: value for name, value in asdict(config).items() if name.startswith("cmim_")}
-    options["form"] = form
+    options["form"] = config.form
     options["bank_size"] = images if config.cmim_bank_size is None else min(config.cmim_bank_size, images)
     objective = CMIM(task.model, torch.zeros(2, 3, size, size), **options, **task.supervised_options())
     say(_described(objective))
@@ -98,11 +101,11 @@ def run_cmim_recipe(
     demo: Mapping[str, Any] = DIGITS_DEMO,
     args: Sequence[str] | None = None,
 ) -> None:
-    """`run_recipe`, where --preset changes the defaults and the other flags still override it."""
+    """`run_recipe`, where --preset and the teacher form change the defaults, and the other flags still override them."""
 
     def defaults_for(chosen: CmimConfig) -> CmimConfig:
         if chosen.preset is None:
-            return defaults
+            return replace(defaults, **TEACHER_FORM) if chosen.form == "teacher" else defaults
         return replace(replace(defaults, cmim_weight=paper_weight), **PRESETS[chosen.preset])
 
     run_recipe(train_cmim, defaults, demo, args, defaults_for=defaults_for)
