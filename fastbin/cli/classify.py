@@ -17,9 +17,8 @@ from tyro.conf import Positional
 from fastbin.cli.opening import choose_device, open_trained, preprocessing_of
 from fastbin.data import Dataset, Split, eval_batches, open_dataset
 from fastbin.data.catalog import DEFAULT_HELD_OUT
-from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.preprocessing import check_preprocessing_known
-from fastbin.data.sources.folders import entries, list_images, walk
+from fastbin.data.sources.folders import entries, image_files, list_images
 from fastbin.errors import FastbinError
 from fastbin.models.probe import usual_input_shape
 from fastbin.training.accuracy import evaluate_classifier
@@ -102,7 +101,7 @@ def evaluate(
         data: Class folders, or anything else that a recipe's --data takes. Classes are matched by name.
         split: Data without a validation split is scored on the images that the run held out. For a
             folder of test images only, or one class's own folder, say all.
-        held_out: Score this share of the training split, as a run with --held-out does.
+        held_out: Score this share of the training split. A run that held images out is scored on those instead.
         limit: At most this many images of a split, balanced over the classes.
         batch_size: Images in one pass.
         device: Such as cpu or cuda:1. None takes a GPU if there is one.
@@ -138,18 +137,6 @@ def evaluate(
     result = {key: sum(s[key] * (s["samples"] / samples) for s in scores) for key in ("top1", "top5", "loss")}
     text = f"top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}% on {samples:,} images"
     print(dumps(result | {"samples": samples}) if json else text)
-
-
-def _image_files(sources: Sequence[Path]) -> list[Path]:
-    files = []
-    for source in sources:
-        if not source.is_dir():
-            files.append(source)
-        elif found := [source / name for name in walk(source) if name.lower().endswith(IMAGE_SUFFIXES)]:
-            files += found
-        else:
-            raise FastbinError(f"{source} holds no images.")
-    return files
 
 
 def _printable(text: object) -> str:
@@ -202,7 +189,7 @@ def predict(
         json: Print one JSON object for each image.
     """
     _require_positive(top=top, batch_size=batch_size)
-    files = _image_files(images)
+    files = [file for source in images for file in image_files(source)]
     if not files:
         raise FastbinError("Name at least one image or folder.")
     classifier, answered = Classifier(model, device), 0

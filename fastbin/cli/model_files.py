@@ -8,6 +8,7 @@ from tyro.conf import Positional
 import fastbin
 from fastbin.cli.opening import is_timm_name, open_trained, preprocessing_of
 from fastbin.errors import FastbinError
+from fastbin.models.conversion import kind_of
 from fastbin.models.probe import probe, usual_input_shape
 
 
@@ -35,7 +36,7 @@ def summary(
         )
     else:
         network = fastbin.load(model)
-    if getattr(network, "fastbin_kind", None) == "onnx":
+    if kind_of(network) == "onnx":
         raise FastbinError("An ONNX file keeps no list of layers. Give its run folder or packed file.")
     if hasattr(network, "task"):
         print(f"The backbone of a {network.task} model; its heads are float.")

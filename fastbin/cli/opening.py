@@ -11,6 +11,7 @@ from fastbin.data import Preprocessing
 from fastbin.deploy.files import ONNX_SUFFIX, PACKED_SUFFIX
 from fastbin.errors import FastbinError
 from fastbin.loading import load
+from fastbin.models.conversion import kind_of
 from fastbin.models.factory import check_model_name
 from fastbin.models.probe import usual_input_shape
 from fastbin.training.sources import has_weights, open_source
@@ -56,7 +57,7 @@ def preprocessing_of(model: nn.Module, image_size: int | None = None) -> Preproc
 def choose_device(name: str | None, model: nn.Module) -> torch.device:
     """By default a GPU if there is one. ONNX Runtime runs on the CPU."""
     if name is None:
-        is_onnx = getattr(model, "fastbin_kind", None) == "onnx"
+        is_onnx = kind_of(model) == "onnx"
         return torch.device("cuda" if torch.cuda.is_available() and not is_onnx else "cpu")
     try:
         return torch.zeros(1, device=name).device

@@ -60,7 +60,7 @@ def open_dataset(
         count = len(dataset.val or ())
         announce(f"{reason}Validating on {count} images held out of training (split seed {split_seed}).")
     else:
-        dataset = with_unseen_validation(dataset, earlier or {})
+        dataset = with_unseen_validation(dataset, earlier or {}, scoring)
     train, val = dataset.train.limit(limit, split_seed), dataset.val
     if cache_size is not None:
         train = with_resized_cache(train, cache_size)

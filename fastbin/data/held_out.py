@@ -4,7 +4,7 @@ import base64
 import os
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from fastbin.data.sources.base import short_hash
 from fastbin.data.splits import HELD_BEFORE, NEW, TRAINED_BEFORE, Dataset, Split
 from fastbin.errors import FastbinError
 from fastbin.models.files import IMAGE_RECORD
+
+MOST_IMAGES = 4_000_000  # their record must fit the 100 MB header of a safetensors file
 
 Earlier = Mapping[str, Mapping[str, Any]]
 """The metadata of trained models, by their names."""
@@ -25,6 +27,8 @@ class _Record:
 
     trained_on: np.ndarray
     held_out: np.ndarray
+    in_both: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    """All that an export keeps of `trained_on`."""
 
     @classmethod
     def from_json(cls, saved: Mapping[str, str]) -> "_Record":
@@ -37,7 +41,10 @@ class _Record:
     def pasts(self, sums: np.ndarray, trust_names: bool = True) -> np.ndarray:
         """What the run did with each of these images. The content decides, and else the name."""
         (trained, trained_name), (held, held_name) = np.isin(sums.T, self.trained_on), np.isin(sums.T, self.held_out)
-        is_held = np.where(trained == held, held_name, held) if self.trained_on.size else held
+        if self.trained_on.size:
+            is_held = np.where(trained == held, held_name, held)
+        else:
+            is_held = held & (held_name | ~np.isin(sums[:, 0], self.in_both))
         return np.select([is_held, trained | (trained_name & trust_names)], [HELD_BEFORE, TRAINED_BEFORE], NEW)
 
 
@@ -57,6 +64,7 @@ def with_held_out(dataset: Dataset, share: float, seed: int, earlier: Earlier, s
     With `same_images`, on all that they held out and on nothing else.
     """
     whole = dataset.train
+    _check_size(len(whole))
     sums = _checksums(whole)
     records = _records(earlier)
     for name, metadata in earlier.items():
@@ -92,7 +100,7 @@ def with_held_out(dataset: Dataset, share: float, seed: int, earlier: Earlier, s
     return replace(dataset, train=train, val=val, split_metadata=facts)
 
 
-def with_unseen_validation(dataset: Dataset, earlier: Earlier) -> Dataset:
+def with_unseen_validation(dataset: Dataset, earlier: Earlier, scoring: bool) -> Dataset:
     """For data that brings its own validation split, or needs none. Images may have been moved into it."""
     records = _records(earlier)
     if not records:
@@ -106,7 +114,7 @@ def with_unseen_validation(dataset: Dataset, earlier: Earlier) -> Dataset:
         raise _nothing_unseen(dataset, earlier)
     if seen.any():
         announce(f"Left out {seen.sum()} validation images that {' or '.join(earlier)} trained on.")
-    facts = {IMAGE_RECORD: _next(records, _checksums(dataset.train), sums[~seen])}
+    facts = {} if scoring else {IMAGE_RECORD: _next(records, _checksums(dataset.train), sums[~seen])}
     return replace(dataset, val=dataset.val.take(np.flatnonzero(~seen)), split_metadata=facts)
 
 
@@ -117,10 +125,21 @@ def _records(earlier: Earlier) -> list[_Record]:
 def _next(records: list[_Record], trained_on: np.ndarray, held_out: np.ndarray) -> dict[str, str]:
     """A model has learnt from all that its starting point and its teacher were trained on."""
     inherited = [record.trained_on.ravel() for record in records]
-    return _Record(np.concatenate([trained_on.ravel(), *inherited]), held_out).to_json()
+    trained_on = np.unique(np.concatenate([trained_on.ravel(), *inherited]))
+    _check_size((trained_on.size + held_out.size) // 2)
+    return _Record(trained_on, held_out, np.intersect1d(trained_on, held_out)).to_json()
+
+
+def _check_size(images: int) -> None:
+    if images > MOST_IMAGES:
+        raise FastbinError(
+            f"A run records which images it held out, up to {MOST_IMAGES:,}, and this is {images:,}. "
+            "Give the data a val folder, and start from a model that held none out."
+        )
 
 
 def _nothing_unseen(dataset: Dataset, earlier: Earlier) -> FastbinError:
     return FastbinError(
-        f"{' or '.join(earlier)} trained on every image that {dataset.name} could be validated on. Add new images."
+        f"{' or '.join(earlier)} trained on every image that {dataset.name} could be validated on, "
+        "judging by their contents and names. Add new images, or rename those that are new."
     )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastbin.data.images import ImageFile, opened, to_pixels, upright_rgb
 from fastbin.errors import FastbinError, unknown_choice
+from fastbin.models.conversion import kind_of
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 
@@ -88,7 +89,7 @@ class Preprocessing:
 
 def check_preprocessing_known(model: nn.Module, source: object) -> None:
     """A graph has no timm configuration for `Preprocessing.for_model` to fall back on."""
-    if getattr(model, "fastbin_kind", None) == "onnx" and "preprocessing" not in getattr(model, "metadata", {}):
+    if kind_of(model) == "onnx" and "preprocessing" not in getattr(model, "metadata", {}):
         raise FastbinError(f"{source} does not say how its images are prepared, so its answers could be wrong.")
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastbin.deploy.packed import PACKED, freeze, pack
 from fastbin.errors import FastbinError
+from fastbin.models.conversion import kind_of
 from fastbin.models.files import IMAGE_RECORD, read_model_file, unwrapped, write_atomically, write_model_file
 
 ONNX_SUFFIX, PACKED_SUFFIX = ".onnx", ".safetensors"
@@ -59,7 +60,7 @@ def export(
         raise FastbinError(f"The name of an export ends in {PACKED_SUFFIX} or {ONNX_SUFFIX}, unlike {path}.")
     if hasattr(model, "load_heads"):
         raise FastbinError(f"This is a {model.task} model. Only classifiers and backbones can be exported.")
-    if getattr(model, "fastbin_kind", None) == "onnx":
+    if kind_of(model) == "onnx":
         raise FastbinError("An ONNX model cannot be exported again. Start from its run folder or packed file.")
     if suffix == PACKED_SUFFIX:
         if qdq:

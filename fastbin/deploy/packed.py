@@ -14,7 +14,7 @@ from fastbin.deploy.layers import install_codes
 from fastbin.deploy.unit import fold_units
 from fastbin.errors import FastbinError
 from fastbin.layers import QuantLayer, quantized_layers
-from fastbin.models.conversion import plan_of
+from fastbin.models.conversion import kind_of, plan_of
 from fastbin.models.files import ModelFile, describe, skeleton
 from fastbin.models.precision import modules_of
 from fastbin.models.probe import evaluating
@@ -27,7 +27,7 @@ PACKED = "packed"
 
 
 def is_packed(model: nn.Module) -> bool:
-    return getattr(model, "fastbin_kind", None) == PACKED
+    return kind_of(model) == PACKED
 
 
 def _key(module: str, tensor: str) -> str:

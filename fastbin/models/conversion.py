@@ -32,8 +32,13 @@ def current_plan(model: nn.Module) -> Plan:
     return replace(plan, layers={name: LayerPlan.of(layer) for name, layer in quantized_layers(model).items()})
 
 
+def kind_of(model: nn.Module) -> str:
+    """One of "trainable", "packed" and "onnx"."""
+    return getattr(model, "fastbin_kind", "trainable")
+
+
 def check_trainable(model: nn.Module) -> None:
-    if any(getattr(part, "fastbin_kind", None) == "packed" for part in model.modules()):
+    if any(kind_of(part) == "packed" for part in model.modules()):
         raise FastbinError("A packed model is for inference. Use the run's model.safetensors here.")
 
 

@@ -106,6 +106,8 @@ def read_model_file(source: str | PathLike[str]) -> ModelFile:
     path = Path(source) / RUN_MODEL if Path(source).is_dir() else Path(source)
     if not path.is_file():
         raise FastbinError(f"There is no model at {path}.")
+    if path.suffix.lower() == ".onnx":
+        raise FastbinError(f"{path} is an ONNX export, which only runs inference. Use the run's folder here.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_HEADER_KEY)

@@ -53,17 +53,6 @@ def gather_objects(value: Value) -> list[Value]:
     return values
 
 
-def gather_uneven(rows: Tensor) -> Tensor:
-    """`gather` for ranks that hold different numbers of rows, as in evaluation."""
-    if world_size() == 1:
-        return rows.detach()
-    counts = gather_objects(len(rows))
-    padded = rows.new_zeros((max(counts), *rows.shape[1:]))
-    padded[: len(rows)] = rows.detach()
-    shares = gather(padded).unflatten(0, (len(counts), max(counts)))
-    return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
-
-
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:

@@ -150,3 +150,23 @@ def test_images_without_files_are_recognised_too():
     digits = open_dataset("digits", held_out=0.2)
     earlier = {"run": digits.split_metadata}
     assert open_dataset("digits", held_out=0.5, earlier=earlier).val.digest() == digits.val.digest()
+
+
+def test_an_export_tells_uncompressed_images_apart_whose_middles_are_blank(tmp_path):
+    for number in range(40):
+        image = Image.new("RGB", (200, 200), "white")
+        image.putpixel((0, 0), (number // 2 * 2 if number < 20 else number, 0, 0))  # class a holds each image twice
+        (tmp_path / "data" / "ab"[number // 20]).mkdir(parents=True, exist_ok=True)
+        image.save(tmp_path / "data" / "ab"[number // 20] / f"{number}.bmp")
+    first = open_dataset(str(tmp_path / "data"))
+    model = fastbin.create_model("resnet20_cifar", scheme="irnet", width=0.25)
+    fastbin.export(model, tmp_path / "packed.safetensors", first.split_metadata)
+    earlier = {"export": fastbin.load(tmp_path / "packed.safetensors").metadata}
+    again = open_dataset(str(tmp_path / "data"), earlier=earlier, scoring=True)
+    assert again.val.rows.tolist() == first.val.rows.tolist()
+
+
+def test_more_images_than_a_record_holds_are_refused_before_training(data, monkeypatch):
+    monkeypatch.setattr("fastbin.data.held_out.MOST_IMAGES", 59)
+    with pytest.raises(FastbinError, match="val folder"):
+        open_dataset(str(data))

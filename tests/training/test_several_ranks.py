@@ -115,8 +115,7 @@ def contrastive_update():
 
 def use_the_collectives(folder):
     torch.save(contrastive_update(), folder / str(ranks.rank()))
-    own = torch.full((ranks.rank(), 2), ranks.rank())
-    assert ranks.gather_uneven(own).tolist() == [[1, 1], [2, 2], [2, 2]]
+    assert ranks.gather_objects([1] * ranks.rank()) == [[], [1], [1, 1]]
     assert ranks.gather(torch.tensor([ranks.rank()])).tolist() == [0, 1, 2]
 
 

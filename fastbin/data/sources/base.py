@@ -12,6 +12,7 @@ from PIL import Image
 from fastbin.data.images import opened
 
 CHECKED_BYTES = 1 << 14
+_VALUES_IN_COMPRESSED_BYTES = 200  # a KiB of them holds nearly all 256
 
 
 class ImageSource(ABC):
@@ -54,7 +55,11 @@ def stored_checksum(path: str, start: int = 0, length: int | None = None) -> int
         with open(path, "rb", buffering=0) as file:
             length = file.seek(0, os.SEEK_END) if length is None else length
             file.seek(start + max(length - CHECKED_BYTES, 0) // 2)
-            return short_hash(b"%d %b" % (length, file.read(min(length, CHECKED_BYTES))))
+            content = file.read(min(length, CHECKED_BYTES))
+            if length > CHECKED_BYTES and len(set(content[:1024])) < _VALUES_IN_COMPRESSED_BYTES:
+                file.seek(start)  # an uncompressed image may be blank there
+                content = file.read(length)
+            return short_hash(b"%d %b" % (length, content))
     except OSError:  # reading the image reports it
         return 0
 

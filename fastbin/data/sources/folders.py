@@ -116,3 +116,12 @@ def open_folder(root: Path, allow_unlabelled: bool) -> Dataset:
                 )
         return labelled_dataset(name, list_images(root), None, allow_unlabelled)
     return labelled_dataset(name, list_images(root / train), list_images(root / val) if val else None, allow_unlabelled)
+
+
+def image_files(source: Path) -> list[Path]:
+    """The images in a folder, at any depth. A file stands for itself."""
+    if not source.is_dir():
+        return [source]
+    if found := [source / name for name in walk(source) if name.lower().endswith(IMAGE_SUFFIXES)]:
+        return found
+    raise FastbinError(f"{source} holds no images.")

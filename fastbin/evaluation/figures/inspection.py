@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from fastbin.data import Preprocessing, read_image
-from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.preprocessing import check_preprocessing_known
-from fastbin.data.sources.folders import walk
+from fastbin.data.sources.folders import image_files
 from fastbin.errors import FastbinError, unknown_choice
 from fastbin.evaluation.dense.deeplab import Segmenter
 from fastbin.evaluation.detection.detector import Detector
@@ -111,7 +110,7 @@ def layer_weights(model: str, patterns: Sequence[str]) -> tuple[dict[str, Tensor
 @torch.no_grad()
 def draw_predictions(run: Path, sources: Sequence[Path], count: int, threshold: float) -> Figure:
     """Boxes and masks, segments, depth or the likeliest classes, whichever the run was trained for."""
-    files = _image_files(sources, count)
+    files = _sampled_files(sources, count)
     images = {name: read_image(file) for name, file in short_names(files).items()}
     model = load(run)
     if not isinstance(model, DownstreamModel):
@@ -138,18 +137,13 @@ def _outputs(task: ImageTask, network: Any) -> tuple[Tensor, Tensor]:
     return rows["images"], rows["labels"]
 
 
-def _image_files(sources: Sequence[Path], count: int) -> list[Path]:
+def _sampled_files(sources: Sequence[Path], count: int) -> list[Path]:
     """Every file that is named, and `count` of each folder, spread evenly over it."""
     files = []
     for source in sources:
-        if not source.is_dir():
-            files.append(source)
-            continue
-        names = [name for name in walk(source) if name.lower().endswith(IMAGE_SUFFIXES)]
-        if not names:
-            raise FastbinError(f"{source} holds no images.")
-        taken = min(count, len(names))
-        files += [source / names[place * len(names) // taken] for place in range(taken)]
+        found = image_files(source)
+        taken = min(count, len(found)) if source.is_dir() else 1
+        files += [found[place * len(found) // taken] for place in range(taken)]
     if not 1 <= len(files) <= predictions.MOST_PANELS:
         raise FastbinError(f"One picture takes 1 to {predictions.MOST_PANELS} images; got {len(files)}.")
     return files
