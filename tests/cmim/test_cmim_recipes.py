@@ -90,15 +90,15 @@ def test_the_papers_settings_are_one_flag_and_yield_to_others(recipe, weight, tm
 
 def test_a_saved_run_teaches_in_every_form(tmp_path, capsys):
     run("cmim_cifar", f"{QUICK} --scheme float --cmim-weight 0", tmp_path / "float")
-    for flags, form, distils in (
-        ("", "teacher", True),
-        ("--preset released", "teacher", False),
-        ("--preset paper", "pooled", True),
-        ("--cmim-form literal", "literal", True),
+    for flags, form, weight, distils in (
+        ("", "teacher", 3.2, True),
+        ("--preset released", "teacher", 3.2, False),
+        ("--preset paper", "pooled", 1.6, True),
+        ("--cmim-form literal", "literal", 0.1, True),
     ):
         folder = tmp_path / f"{form}-{distils}"
         run("cmim_cifar", f"{QUICK} --teacher {tmp_path / 'float'} {flags}", folder)
-        assert f"CMIM, {form} form" in capsys.readouterr().out
+        assert f"CMIM, {form} form, weight {weight}," in capsys.readouterr().out
         assert bool(logged(folder, "distillation")) == distils
 
 
