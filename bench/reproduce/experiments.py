@@ -102,6 +102,10 @@ _BBG = {
 }
 _ADAM = "--optimizer adam --lr 0.01 --weight-decay 0 --schedule linear"
 _TWO_STEPS = f"{QAT} {_ADAM} --scheme reactnet --teacher {{teacher}} --epochs {{half}}"
+_BEST = {
+    "best_cifar": f"{BEST} --lr 0.01 --teacher {{teacher}}",
+    "best_cifar + CMIM, teacher form": f"{CMIM} {_ADAM} --scheme reactnet --teacher {{teacher}}",
+}
 _TINY, _NARROW = Miniature(), Miniature(narrow=True)
 
 
@@ -185,10 +189,9 @@ TABLES = (
             "irnet + CMIM, literal form": f"{CMIM} --cmim-form literal",
             **_WITH_TEACHER,
             **_CAUTIOUS,
-            "best_cifar": f"{BEST} --lr 0.01 --teacher {{teacher}}",
+            **_BEST,
             "best_cifar, without labels": f"{BEST} --lr 0.01 --teacher {{teacher}} --label-weight 0 --temperature 1",
             "best_cifar in two steps": f"{_TWO_STEPS} --real-weights && {_TWO_STEPS} --model {{run}}",
-            "best_cifar + CMIM, teacher form": f"{CMIM} {_ADAM} --scheme reactnet --teacher {{teacher}}",
             "reactnet, Adam + CMIM, teacher form": (
                 f"{CMIM} {_ADAM} --scheme reactnet --preset released --teacher {{teacher}}"
             ),
@@ -203,7 +206,7 @@ TABLES = (
         "CIFAR-100 held out, resnet18_cifar, with a teacher",
         "cifar100",
         "--model resnet18_cifar --held-out 0.1",
-        _WITH_TEACHER,
+        _WITH_TEACHER | _BEST | {"best_cifar, Adam 0.001": f"{BEST} --lr 0.001 --teacher {{teacher}}"},
         _NARROW,
     ),
 )
