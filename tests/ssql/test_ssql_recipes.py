@@ -61,7 +61,9 @@ def write_images(folder, count, size=(12, 12)):
         Image.fromarray(image).save(folder / f"{number}.png")
 
 
-def test_pretraining_reports_knn_and_saves_a_calibrated_model_at_8_bits(pretrained):
+def test_pretraining_reports_knn_and_saves_a_calibrated_model_at_8_bits(tmp_path):
+    # With few images to vote, the score of so short a run swings by 10 points on rounding alone.
+    pretrained = pretrain(replace(PRETRAINING, limit=640, epochs=1, output=tmp_path))
     assert pretrained.metrics["top1"] > 40
     assert pretrained.metrics["samples"] == 60
     layers = quantized_layers(fastbin.load(pretrained.folder)).values()
