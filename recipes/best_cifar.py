@@ -77,4 +77,6 @@ def main(config: BestConfig) -> Result:
 
 
 if __name__ == "__main__":
-    run_recipe(main, BestConfig(), demo=DIGITS_DEMO | {"model": "resnet20_cifar", "image_size": 16, "lr": BestConfig.lr})
+    run_recipe(
+        main, BestConfig(), demo=DIGITS_DEMO | {"model": "resnet20_cifar", "image_size": 16, "lr": BestConfig.lr}
+    )

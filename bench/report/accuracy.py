@@ -95,7 +95,7 @@ def _gains(
         (known for known in sorted(SSQL_GAINS, key=lambda known: known != place) if known[0] == place[0]),
         None,
     )
-    lines: list[Line] = [{"Run": "SSQL's gain"} | {name: f"{gain:+.1f}" for name, gain in gains.items()} | setting]
+    lines: list[Line] = [{"Run": "SSQL's gain"} | {name: f"{gain:+z.1f}" for name, gain in gains.items()} | setting]
     if nearest:
         paper = {name: f"{gain:+.1f}" for name, gain in SSQL_GAINS[nearest].items() if name in gains}
         lines += [{"Run": f"Paper's gain, {nearest[1]}", **paper}] if paper else []

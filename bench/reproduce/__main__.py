@@ -110,7 +110,8 @@ def train(run: Run, config: Config) -> Row:
         for command, output in zip(commands, (folder, Path(f"{folder}-second")), strict=False)
     ]
     last = results[-1]
-    sweep = {setting: scores["top1"] for setting, scores in last.get("sweep", {}).items()}
+    # pact-w4a4 goes in the column of w4a4.
+    sweep = {setting.rpartition("-")[2]: scores["top1"] for setting, scores in last.get("sweep", {}).items()}
     metrics = sweep or {name: last[name] for name in ("top1", "top5")}
     seconds = sum(result.get("seconds", 0) for result in results)
     return {

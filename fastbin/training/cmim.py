@@ -101,7 +101,7 @@ def run_cmim_recipe(
     demo: Mapping[str, Any] = DIGITS_DEMO,
     args: Sequence[str] | None = None,
 ) -> None:
-    """`run_recipe`, where --preset and the teacher form change the defaults, and the other flags still override them."""
+    """`run_recipe`, where --preset and the teacher form change the defaults, which other flags still override."""
 
     def defaults_for(chosen: CmimConfig) -> CmimConfig:
         if chosen.preset is None:
