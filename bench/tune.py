@@ -24,7 +24,7 @@ from bench.tasks import Settings
 from bench.timing import captured, time_call
 from fastbin.kernels import tiles
 from fastbin.layers import quantized_layers, tap_inputs
-from fastbin.models.files import write_atomically
+from fastbin.models.files.model_file import write_atomically
 from fastbin.ops.rules import KEEPS_INPUT
 
 Tiles = dict[str, int]

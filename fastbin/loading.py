@@ -8,7 +8,7 @@ from torch import nn
 from fastbin.deploy import hub
 from fastbin.deploy.files import ONNX_SUFFIX, require_for_onnx
 from fastbin.deploy.packed import PACKED, unpack
-from fastbin.models.files import read_model_file, restore
+from fastbin.models.files.model_file import read_model_file, restore
 
 
 def load(source: str | PathLike[str], into: nn.Module | None = None) -> nn.Module:
@@ -25,7 +25,7 @@ def load(source: str | PathLike[str], into: nn.Module | None = None) -> nn.Modul
         return OnnxModel(path).eval()
     file = read_model_file(path)
     if "task" in file.metadata and file.extra and into is None:
-        from fastbin.evaluation.downstream.files import load_downstream
+        from fastbin.tasks.downstream.files import load_downstream
 
         return load_downstream(path)
     return unpack(file, into) if file.kind == PACKED else restore(file, into)

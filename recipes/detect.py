@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from fastbin.data.detection import open_detection
 from fastbin.data.detection.loading import TrainingSample, evaluation_sample
-from fastbin.evaluation.detection.detector import Detector, DetectorName, saved_detector
-from fastbin.evaluation.detection.training import DetectionObjective, evaluate_detector
-from fastbin.evaluation.downstream.task import DEMO, DownstreamConfig, DownstreamTask
+from fastbin.tasks.detection.detector import Detector, DetectorName, saved_detector
+from fastbin.tasks.detection.training import DetectionObjective, evaluate_detector
+from fastbin.tasks.downstream.task import DEMO, DownstreamConfig, DownstreamTask
 from fastbin.training import Result, run_recipe, say, start
 from fastbin.training.config import OptimizerName
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from fastbin.errors import FastbinError
-from fastbin.evaluation.sweep import calibrate_on_training_set
-from fastbin.models.files import is_saved, read_model_file
+from fastbin.models.files.model_file import is_saved, read_model_file
 from fastbin.models.precision import modules_of
 from fastbin.quantizers import RunningRange
 from fastbin.schemes import Scheme, get_scheme
+from fastbin.tasks.sweep import calibrate_on_training_set
 from fastbin.training import Result, run_recipe, say
 from fastbin.training.classification import DIGITS_DEMO, Classification, ClassificationConfig
 from fastbin.training.sources import has_weights

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from fastbin.data.dense import open_segmentation
-from fastbin.evaluation.dense.deeplab import Segmenter
-from fastbin.evaluation.dense.training import DenseConfig, train_dense
-from fastbin.evaluation.downstream.task import DEMO
+from fastbin.tasks.dense.deeplab import Segmenter
+from fastbin.tasks.dense.training import DenseConfig, train_dense
+from fastbin.tasks.downstream.task import DEMO
 from fastbin.training import Result, run_recipe, start
 
 

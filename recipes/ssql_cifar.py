@@ -6,9 +6,8 @@ accelerate launch recipes/ssql_cifar.py --data cifar10 --method moco --scheme fl
 
 from dataclasses import replace
 
-from fastbin.evaluation.monitor import pretrain
+from fastbin.tasks.pretraining import PRETRAINING_DEMO, PretrainingConfig, pretrain
 from fastbin.training import run_recipe
-from fastbin.training.pretraining import PRETRAINING_DEMO, PretrainingConfig
 
 DEFAULTS = PretrainingConfig(
     model="resnet18_cifar", epochs=400, batch_size=512, lr=0.05, weight_decay=5e-4, blur=False, eval_every=10

@@ -4,7 +4,7 @@ accelerate launch recipes/ssql_finetune.py --model runs/linear --data cifar10
 accelerate launch recipes/ssql_finetune.py --model runs/resnet50-ssql-1 --data imagenet --label-fraction 0.1
 """
 
-from fastbin.evaluation.finetune import FinetuneConfig, finetune_sweep
+from fastbin.tasks.finetune import FinetuneConfig, finetune_sweep
 from fastbin.training import run_recipe
 from fastbin.training.classification import DIGITS_DEMO
 

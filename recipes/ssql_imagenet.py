@@ -5,9 +5,8 @@ accelerate launch recipes/ssql_imagenet.py --data path/to/images
 
 from dataclasses import replace
 
-from fastbin.evaluation.monitor import pretrain
+from fastbin.tasks.pretraining import PRETRAINING_DEMO, PretrainingConfig, pretrain
 from fastbin.training import run_recipe
-from fastbin.training.pretraining import PRETRAINING_DEMO, PretrainingConfig
 
 DEFAULTS = PretrainingConfig(model="resnet50", epochs=100, batch_size=256, lr=0.05, weight_decay=1e-4, eval_every=5)
 

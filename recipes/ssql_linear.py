@@ -5,7 +5,7 @@ accelerate launch recipes/ssql_linear.py --model runs/resnet18_cifar-ssql-1 --da
 
 from dataclasses import replace
 
-from fastbin.evaluation.linear import LINEAR_DEMO, LinearConfig, linear_sweep
+from fastbin.tasks.linear import LINEAR_DEMO, LinearConfig, linear_sweep
 from fastbin.training import run_recipe
 
 DEFAULTS = LinearConfig()

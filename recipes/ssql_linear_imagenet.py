@@ -5,7 +5,7 @@ accelerate launch recipes/ssql_linear_imagenet.py --model runs/resnet50-ssql-1 -
 
 from dataclasses import replace
 
-from fastbin.evaluation.linear import LINEAR_DEMO, LinearConfig, linear_sweep
+from fastbin.tasks.linear import LINEAR_DEMO, LinearConfig, linear_sweep
 from fastbin.training import run_recipe
 
 DEFAULTS = LinearConfig(epochs=90, batch_size=1024, optimizer="lars", lr=0.4, schedule="cosine")

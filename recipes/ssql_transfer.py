@@ -4,8 +4,8 @@ accelerate launch recipes/ssql_transfer.py --model runs/resnet50-ssql-1 --data p
 accelerate launch recipes/ssql_transfer.py --model runs/resnet50-ssql-1 --data flowers102,path/to/folder
 """
 
-from fastbin.evaluation.linear import LINEAR_DEMO
-from fastbin.evaluation.transfer import TransferConfig, transfer
+from fastbin.tasks.linear import LINEAR_DEMO
+from fastbin.tasks.transfer import TransferConfig, transfer
 from fastbin.training import run_recipe
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bench.micro.case import Case, Work, random_images
 from bench.tasks import OURS, Settings
-from fastbin.layers.stem import with_paired_pixels
+from fastbin.fusion.stem import with_paired_pixels
 from fastbin.ops import rules
 from fastbin.ops.backend import uses_kernels
 from fastbin.ops.conv import convolve_codes, input_gradient, weight_gradient

@@ -20,7 +20,7 @@ from fastbin.data.catalog import DEFAULT_HELD_OUT
 from fastbin.data.preprocessing import check_preprocessing_known
 from fastbin.data.sources.folders import entries, image_files, list_images
 from fastbin.errors import FastbinError
-from fastbin.models.probe import usual_input_shape
+from fastbin.models.conversion.probe import usual_input_shape
 from fastbin.training.accuracy import evaluate_classifier
 
 

@@ -8,8 +8,8 @@ from tyro.conf import Positional
 import fastbin
 from fastbin.cli.opening import is_timm_name, open_trained, preprocessing_of
 from fastbin.errors import FastbinError
-from fastbin.models.conversion import kind_of
-from fastbin.models.probe import probe, usual_input_shape
+from fastbin.models.conversion.convert import kind_of
+from fastbin.models.conversion.probe import probe, usual_input_shape
 
 
 def summary(

@@ -11,9 +11,9 @@ from fastbin.data import Preprocessing
 from fastbin.deploy.files import ONNX_SUFFIX, PACKED_SUFFIX
 from fastbin.errors import FastbinError
 from fastbin.loading import load
-from fastbin.models.conversion import kind_of
+from fastbin.models.conversion.convert import kind_of
+from fastbin.models.conversion.probe import usual_input_shape
 from fastbin.models.factory import check_model_name
-from fastbin.models.probe import usual_input_shape
 from fastbin.training.sources import has_weights, open_source
 
 

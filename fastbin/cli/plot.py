@@ -30,8 +30,8 @@ def tsne(
         seed: Of t-SNE.
         output: A .png, .pdf or .svg file.
     """
-    from fastbin.evaluation.figures.inspection import features_by_setting, image_task
-    from fastbin.evaluation.figures.representations import tsne_panels
+    from fastbin.cli.inspection import features_by_setting, image_task
+    from fastbin.figures.representations import tsne_panels
 
     def draw() -> "Figure":
         task = image_task(model, data, images, image_size)
@@ -56,9 +56,9 @@ def similarity(
         images: How many to compare, balanced over the classes.
         output: A .png, .pdf or .svg file.
     """
-    from fastbin.evaluation.figures.inspection import binary_activations, image_task
-    from fastbin.evaluation.figures.representations import similarity_panels
-    from fastbin.evaluation.figures.runs import short_names
+    from fastbin.cli.inspection import binary_activations, image_task
+    from fastbin.figures.representations import similarity_panels
+    from fastbin.figures.runs import short_names
 
     def draw() -> "Figure":
         activations = {}
@@ -79,8 +79,8 @@ def weights(model: Positional[str], layers: tuple[str, ...] = ("*",), output: Pa
         layers: Patterns of layer names, such as 'layer4.*'.
         output: A .png, .pdf or .svg file.
     """
-    from fastbin.evaluation.figures.inspection import layer_weights
-    from fastbin.evaluation.figures.representations import weight_histograms
+    from fastbin.cli.inspection import layer_weights
+    from fastbin.figures.representations import weight_histograms
 
     _write(lambda: weight_histograms(*layer_weights(model, layers)), output)
 
@@ -93,7 +93,7 @@ def bits(runs: Positional[tuple[Path, ...]], metric: str | None = None, output: 
         metric: A key of result.json. None takes top1, ap50, miou or log_rmse.
         output: A .png, .pdf or .svg file.
     """
-    from fastbin.evaluation.figures.runs import bit_widths, read_sweeps, short_names
+    from fastbin.figures.runs import bit_widths, read_sweeps, short_names
 
     _write(lambda: bit_widths(read_sweeps(short_names(runs)), metric), output)
 
@@ -108,7 +108,7 @@ def curves(
         metrics: Keys of metrics.jsonl. By default the loss and the main score.
         output: A .png, .pdf or .svg file.
     """
-    from fastbin.evaluation.figures.runs import read_log, short_names, training_curves
+    from fastbin.figures.runs import read_log, short_names, training_curves
 
     _write(
         lambda: training_curves({name: read_log(run) for name, run in short_names(runs).items()}, metrics),
@@ -132,13 +132,13 @@ def predictions(
         threshold: The least score of a box that is drawn.
         output: A .png, .pdf or .svg file.
     """
-    from fastbin.evaluation.figures.inspection import draw_predictions
+    from fastbin.cli.inspection import draw_predictions
 
     _write(lambda: draw_predictions(run, images, count, threshold), output)
 
 
 def _write(draw: Callable[[], "Figure"], output: Path) -> None:
-    from fastbin.evaluation.figures.canvas import check_picture_path, save_figure
+    from fastbin.figures.canvas import check_picture_path, save_figure
 
     check_picture_path(output)
     save_figure(draw(), output.expanduser())  # shells leave the ~ of --output=~/a.png as it is

@@ -13,7 +13,7 @@ from fastbin.data.notices import announce
 from fastbin.data.sources.base import short_hash
 from fastbin.data.splits import HELD_BEFORE, NEW, TRAINED_BEFORE, Dataset, Split
 from fastbin.errors import FastbinError
-from fastbin.models.files import IMAGE_RECORD
+from fastbin.models.files.model_file import IMAGE_RECORD
 
 MOST_IMAGES = 4_000_000  # their record must fit the 100 MB header of a safetensors file
 

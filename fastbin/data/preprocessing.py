@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastbin.data.images import ImageFile, opened, to_pixels, upright_rgb
 from fastbin.errors import FastbinError, unknown_choice
-from fastbin.models.conversion import kind_of
+from fastbin.models.conversion.convert import kind_of
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fastbin.deploy.packed import PACKED, freeze, pack
 from fastbin.errors import FastbinError
-from fastbin.models.conversion import kind_of
-from fastbin.models.files import IMAGE_RECORD, read_model_file, unwrapped, write_atomically, write_model_file
+from fastbin.models.conversion.convert import kind_of
+from fastbin.models.files.model_file import IMAGE_RECORD, read_model_file, unwrapped, write_atomically, write_model_file
 
 ONNX_SUFFIX, PACKED_SUFFIX = ".onnx", ".safetensors"
 ONNX_METADATA_KEY, ONNX_SLICES_KEY = "fastbin", "fastbin.may_slice"

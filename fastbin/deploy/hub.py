@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from fastbin.errors import FastbinError
-from fastbin.models.files import RUN_MODEL
+from fastbin.models.files.model_file import RUN_MODEL
 
 PREFIX = "hf-hub:"
 _PART = r"\w[\w.-]*"

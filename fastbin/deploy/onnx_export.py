@@ -18,8 +18,8 @@ from fastbin.deploy.onnx_layout import Shapes, write_float_node
 from fastbin.deploy.onnx_products import ProductWriter, Site
 from fastbin.deploy.onnx_trace import MARKER_DOMAIN, PRODUCT, VALUES, trace
 from fastbin.errors import FastbinError
-from fastbin.models.conversion import plan_of
-from fastbin.models.probe import usual_input_shape
+from fastbin.models.conversion.convert import plan_of
+from fastbin.models.conversion.probe import usual_input_shape
 from fastbin.ops.geometry import Geometry
 
 

@@ -14,10 +14,10 @@ from fastbin.deploy.layers import install_codes
 from fastbin.deploy.unit import fold_units
 from fastbin.errors import FastbinError
 from fastbin.layers import QuantLayer, quantized_layers
-from fastbin.models.conversion import kind_of, plan_of
-from fastbin.models.files import ModelFile, describe, skeleton
+from fastbin.models.conversion.convert import kind_of, plan_of
+from fastbin.models.conversion.probe import evaluating
+from fastbin.models.files.model_file import ModelFile, describe, skeleton
 from fastbin.models.precision import modules_of
-from fastbin.models.probe import evaluating
 from fastbin.ops.backend import widened
 from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange
 from fastbin.quantizers.base import filter_rows

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from fastbin.deploy.frozen import WideBuffers
 from fastbin.deploy.layers import Epilogue, PackedLayer, Product
+from fastbin.fusion.blocks import OWN_INPUT, ResidualBlock
+from fastbin.fusion.unit import Flow, FoldedNorm, fusable_activation, quantizer_to_feed
 from fastbin.layers import QuantConv2d, RPReLU
-from fastbin.layers.unit import Flow, FoldedNorm, fusable_activation, quantizer_to_feed
-from fastbin.models.blocks import OWN_INPUT, ResidualBlock
-from fastbin.models.plain_unit import PlainUnit
+from fastbin.models.nets.plain_unit import PlainUnit
 from fastbin.ops.conv import Convolved
 from fastbin.ops.norm import Activation, Stem, normalize
 

@@ -1,10 +1,10 @@
-"""Quantized layers, and the fused unit that joins one to its BatchNorm, shortcut and activation."""
+"""Quantized layers."""
 
 from fastbin.layers.activation import RPReLU
 from fastbin.layers.base import QuantLayer, quantized_layers, tap_inputs
 from fastbin.layers.batching import batched_weights
+from fastbin.layers.fusing import unfused
 from fastbin.layers.modules import QuantConv2d, QuantLinear, quantize_layer
-from fastbin.layers.unit import unfused
 
 __all__ = [
     "QuantConv2d",

@@ -8,7 +8,7 @@ from timm.models import parse_model_name, split_model_name_tag
 from torch import nn
 
 from fastbin.errors import FastbinError, unknown_choice
-from fastbin.models.conversion import quantize
+from fastbin.models.conversion.convert import quantize
 from fastbin.schemes import Scheme, get_scheme
 
 WEIGHT_ARGUMENTS = (

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
-from fastbin.models.conversion import check_trainable
-from fastbin.models.probe import evaluating
+from fastbin.models.conversion.convert import check_trainable
+from fastbin.models.conversion.probe import evaluating
 from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange, WeightQuantizer
 from fastbin.quantizers.minmax import RangedInput
 from fastbin.quantizers.spec import check_bits

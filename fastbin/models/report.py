@@ -8,10 +8,10 @@ from torch import nn
 
 from fastbin.layers import QuantLayer
 from fastbin.layers.modules import obstacle
-from fastbin.models.conversion import plan_of
-from fastbin.models.plan import why_not_run
+from fastbin.models.conversion.convert import plan_of
+from fastbin.models.conversion.plan import why_not_run
+from fastbin.models.conversion.probe import WEIGHTED, LayerUse, fixed_image_size, probe
 from fastbin.models.precision import full_precision, modules_of
-from fastbin.models.probe import WEIGHTED, LayerUse, fixed_image_size, probe
 from fastbin.quantizers import Quantizer, RunningRange
 from fastbin.schemes.names import FLOAT_BITS
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastbin.errors import FastbinError, unknown_choice
 from fastbin.layers import QuantLayer, quantized_layers
 from fastbin.models import full_precision
-from fastbin.models.probe import probe
+from fastbin.models.conversion.probe import probe
 from fastbin.ops.critic_views import pooled_views
 from fastbin.ops.quantize import fake_quantize
 

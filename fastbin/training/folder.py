@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fastbin.errors import FastbinError
-from fastbin.models.files import RUN_MODEL, write_atomically
+from fastbin.models.files.model_file import RUN_MODEL, write_atomically
 from fastbin.training.config import TrainConfig
 
 RUNS = Path("runs")

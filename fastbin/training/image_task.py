@@ -9,9 +9,9 @@ from fastbin.data import Augmentation, Batches, Split, eval_batches, open_datase
 from fastbin.data.held_out import Earlier
 from fastbin.errors import FastbinError
 from fastbin.models import full_precision
-from fastbin.models.conversion import plan_of
-from fastbin.models.files import IMAGE_RECORD, is_saved, read_model_file
-from fastbin.models.probe import probe
+from fastbin.models.conversion.convert import plan_of
+from fastbin.models.conversion.probe import probe
+from fastbin.models.files.model_file import IMAGE_RECORD, is_saved, read_model_file
 from fastbin.schemes import Scheme, get_scheme
 from fastbin.training.checkpoint import read_checkpoint
 from fastbin.training.config import TrainConfig

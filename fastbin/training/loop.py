@@ -15,7 +15,7 @@ from fastbin.data.batches import Batch, Batches
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
 from fastbin.models import Diagnostics
-from fastbin.models.files import IMAGE_RECORD
+from fastbin.models.files.model_file import IMAGE_RECORD
 from fastbin.objectives import ranks
 from fastbin.objectives.base import Objective
 from fastbin.ops.backend import use_backend

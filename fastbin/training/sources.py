@@ -10,7 +10,7 @@ from torch import nn
 
 from fastbin.errors import FastbinError
 from fastbin.models import open_model
-from fastbin.models.files import is_saved, read_model_file
+from fastbin.models.files.model_file import is_saved, read_model_file
 from fastbin.schemes import Scheme
 
 _IMAGENET_CLASSES = 1000

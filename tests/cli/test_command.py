@@ -9,7 +9,7 @@ import fastbin
 from fastbin.cli.__main__ import COMMANDS, main
 from fastbin.cli.plot import PLOTS
 from fastbin.data import Preprocessing
-from fastbin.evaluation.figures import canvas
+from fastbin.figures import canvas
 from fastbin.recipes import qat
 from tests.data.image_sets import class_files, marked, write
 from tests.deploy.trained import METADATA, SHALLOW, trained
@@ -185,7 +185,7 @@ def test_a_backbone_does_not_pass_for_a_classifier(run, tmp_path):
 
 
 def test_a_model_with_heads_loads_whole_and_is_not_exported_without_them(run, tmp_path):
-    from fastbin.evaluation.dense.deeplab import Segmenter
+    from fastbin.tasks.dense.deeplab import Segmenter
 
     backbone = fastbin.create_model("resnet20_cifar", "irnet", features_only=True, width=0.25)
     Segmenter(backbone, Segmenter.spec_type(classes=("a", "b"), head_width=8)).save(tmp_path / "model.safetensors")

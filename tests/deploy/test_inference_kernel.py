@@ -8,8 +8,8 @@ import fastbin
 from fastbin import use_backend
 from fastbin.deploy import freeze
 from fastbin.deploy.layers import Epilogue
+from fastbin.fusion.unit import Flow, convolve, finish
 from fastbin.layers import QuantConv2d
-from fastbin.layers.unit import Flow, convolve, finish
 from fastbin.ops.norm import Activation
 from fastbin.ops.quantize import Encoding
 from fastbin.ops.rules import make_grid

@@ -16,7 +16,7 @@ import fastbin
 from fastbin import FastbinError
 from fastbin.deploy.bit_packing import pack_bits, unpack_bits
 from fastbin.layers import quantized_layers
-from fastbin.models.files import read_model_file, write_model_file
+from fastbin.models.files.model_file import read_model_file, write_model_file
 from tests.deploy.trained import METADATA, images, own_net, packed, settle, trained
 
 

@@ -7,8 +7,8 @@ import torch
 from fastbin.data.dense import VOID
 from fastbin.data.detection.annotations import Box, annotate, encode_mask
 from fastbin.errors import FastbinError
-from fastbin.evaluation.dense.metrics import DepthScores, SegmentationScores
-from fastbin.evaluation.detection.metrics import Detections, coco_metrics, voc_metrics
+from fastbin.tasks.dense.metrics import DepthScores, SegmentationScores
+from fastbin.tasks.detection.metrics import Detections, coco_metrics, voc_metrics
 
 A, B, C, NOWHERE = (0, 0, 10, 10), (20, 0, 30, 10), (40, 0, 50, 10), (80, 80, 90, 90)
 CPU = torch.device("cpu")

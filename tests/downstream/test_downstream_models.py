@@ -6,11 +6,11 @@ import torch
 import fastbin
 from fastbin.data.dense import VOID
 from fastbin.errors import FastbinError
-from fastbin.evaluation.dense.deeplab import DepthEstimator, Segmenter
-from fastbin.evaluation.detection.detector import Detector
-from fastbin.evaluation.downstream.files import load_downstream, open_downstream
 from fastbin.layers import quantized_layers
 from fastbin.models import open_model
+from fastbin.tasks.dense.deeplab import DepthEstimator, Segmenter
+from fastbin.tasks.detection.detector import Detector
+from fastbin.tasks.downstream.files import load_downstream, open_downstream
 
 SMALL = {"classes": ("a", "b"), "image_size": 64, "head_width": 8}
 TINY_RESNET = "test_resnet"

@@ -8,9 +8,9 @@ import torch
 
 import fastbin
 from fastbin.errors import FastbinError
-from fastbin.evaluation.downstream.files import load_downstream
-from fastbin.models.files import read_model_file
+from fastbin.models.files.model_file import read_model_file
 from fastbin.recipes import depth, detect, segment
+from fastbin.tasks.downstream.files import load_downstream
 from fastbin.training.optimizers import lr_factor
 from tests.downstream.layouts import (
     coco_crowd,

@@ -8,15 +8,14 @@ from PIL import Image
 
 import fastbin
 from fastbin.cli.plot import PLOTS
-from fastbin.data.detection.annotations import encode_mask
+from fastbin.data.detection.annotations import Detections, encode_mask
 from fastbin.errors import FastbinError
-from fastbin.evaluation.dense.deeplab import DepthEstimator, Segmenter
-from fastbin.evaluation.detection.detector import Detector
-from fastbin.evaluation.detection.metrics import Detections
-from fastbin.evaluation.downstream.files import open_downstream
-from fastbin.evaluation.figures import canvas
-from fastbin.evaluation.figures.predictions import draw_detections
-from fastbin.evaluation.figures.representations import similarity_panels, tsne_panels
+from fastbin.figures import canvas
+from fastbin.figures.predictions import draw_detections
+from fastbin.figures.representations import similarity_panels, tsne_panels
+from fastbin.tasks.dense.deeplab import DepthEstimator, Segmenter
+from fastbin.tasks.detection.detector import Detector
+from fastbin.tasks.downstream.files import open_downstream
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import fastbin
+from fastbin.fusion.stem import run_stem
+from fastbin.fusion.unit import Flow, convolve, finish
 from fastbin.layers import RPReLU
-from fastbin.layers.stem import run_stem
-from fastbin.layers.unit import Flow, convolve, finish
 from fastbin.ops.quantize import fake_quantize
 from fastbin.ops.rules import make_grid
 from tests.kernels.ahead_of_time import compile_launches

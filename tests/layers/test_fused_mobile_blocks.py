@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastbin
-from fastbin.layers import unfused, unit
-from fastbin.models import mobile_blocks
+from fastbin.fusion import mobile_blocks, unit
+from fastbin.layers import unfused
 from fastbin.ops import quantize
 from tests.layers.test_fused_unit import train_steps
 

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torchvision.ops import FrozenBatchNorm2d
 
 import fastbin
+from fastbin.fusion.unit import Flow, convolve, finish
 from fastbin.layers import batched_weights, batching, quantized_layers, tap_inputs, unfused
-from fastbin.layers.unit import Flow, convolve, finish
 from fastbin.ops.quantize import encode_tensor
 from fastbin.schemes import BINARY_SCHEMES
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fastbin
 from fastbin import FastbinError, QuantConv2d, QuantLinear
+from fastbin.fusion.unit import finish
 from fastbin.layers import quantize_layer
-from fastbin.layers.unit import finish
 from fastbin.ops.conv import Convolved
 
 CONVS = {

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import fastbin
-from fastbin.layers import stem, tap_inputs, unfused
-from fastbin.models import blocks
+from fastbin.fusion import blocks, stem
+from fastbin.layers import tap_inputs, unfused
 from fastbin.ops.geometry import Geometry, is_channels_last
 from fastbin.ops.norm import Stem
 from tests.layers.test_fused_unit import tiny_resnet, train_steps

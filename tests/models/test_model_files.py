@@ -16,7 +16,7 @@ import fastbin
 from fastbin import FastbinError, get_scheme
 from fastbin.layers import quantize_layer
 from fastbin.models import open_model
-from fastbin.models.files import is_saved, read_model_file
+from fastbin.models.files.model_file import is_saved, read_model_file
 from fastbin.schemes import BINARY_SCHEMES
 from tests.models.nets import CLASSES, TINY, OwnNet, assert_same, photos, state_of, tiny, train, trained
 

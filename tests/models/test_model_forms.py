@@ -13,7 +13,7 @@ import fastbin
 from bench.model_support import training_faults
 from fastbin import get_scheme
 from fastbin.layers import quantized_layers, tap_inputs
-from fastbin.models.bypass import Bypass
+from fastbin.models.conversion.bypass import Bypass
 from fastbin.schemes import BINARY_SCHEMES
 from tests.models.nets import loss_of, photos, tiny
 

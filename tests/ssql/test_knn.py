@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from sklearn.neighbors import KNeighborsClassifier
 
-from fastbin.evaluation import knn
+from fastbin.tasks import knn
 
 
 def test_scores_equal_scikit_learns_in_any_chunking(monkeypatch):

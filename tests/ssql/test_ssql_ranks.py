@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fastbin.evaluation.linear import LINEAR_DEMO, LinearConfig, linear_sweep
 from fastbin.objectives.self_supervised import SelfSupervised
 from fastbin.objectives.ssql_methods import MoCo, SimCLR
+from fastbin.tasks.linear import LINEAR_DEMO, LinearConfig, linear_sweep
 from tests.training.children import on_ranks
 
 

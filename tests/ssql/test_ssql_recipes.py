@@ -16,18 +16,18 @@ from sklearn.preprocessing import StandardScaler
 import fastbin
 from fastbin import FastbinError
 from fastbin.data import Preprocessing, eval_batches, open_dataset
-from fastbin.evaluation import linear as linear_module
-from fastbin.evaluation.finetune import FinetuneConfig, finetune_sweep
-from fastbin.evaluation.linear import LINEAR_DEMO, LinearConfig, linear_sweep
-from fastbin.evaluation.monitor import KnnMonitor, pretrain
-from fastbin.evaluation.sweep import SWEEP, setting_names, sweep_table
-from fastbin.evaluation.transfer import PAPER_SETS, TransferConfig, transfer
 from fastbin.layers import quantized_layers
 from fastbin.objectives.ssql import Synergy
 from fastbin.recipes import qat, ssql_cifar, ssql_imagenet, ssql_linear_imagenet, ssql_lsq
+from fastbin.tasks import linear as linear_module
+from fastbin.tasks.finetune import FinetuneConfig, finetune_sweep
+from fastbin.tasks.linear import LINEAR_DEMO, LinearConfig, linear_sweep
+from fastbin.tasks.monitor import KnnMonitor
+from fastbin.tasks.pretraining import PRETRAINING_DEMO, Pretraining, PretrainingConfig, pretrain
+from fastbin.tasks.sweep import SWEEP, setting_names, sweep_table
+from fastbin.tasks.transfer import PAPER_SETS, TransferConfig, transfer
 from fastbin.training import run_recipe
 from fastbin.training.accuracy import evaluate_classifier
-from fastbin.training.pretraining import PRETRAINING_DEMO, Pretraining, PretrainingConfig
 
 SMALL = {"limit": 128, "val_limit": 60, "batch_size": 32, "workers": 0}
 PRETRAINING = PretrainingConfig(**PRETRAINING_DEMO | SMALL | {"width": 0.5, "epochs": 3, "neighbours": 5})
@@ -111,7 +111,7 @@ def test_subfolders_that_are_no_classes_cost_no_images_with_held_out_0(tmp_path)
     settings = {"data": str(tmp_path / "photos"), "held_out": 0.0, "batch_size": 2, "output": tmp_path / "run"}
     task = Pretraining(replace(PRETRAINING, **settings))
     assert task.batches.samples == 20
-    assert KnnMonitor(task)() == {}
+    assert KnnMonitor(task, neighbours=5, images=100, is_ssql=True)() == {}
 
 
 def test_an_unreadable_training_image_does_not_stop_the_monitor(tmp_path):

@@ -10,9 +10,9 @@ from PIL import Image
 import fastbin
 from fastbin.data import open_dataset
 from fastbin.errors import FastbinError
-from fastbin.models.files import IMAGE_RECORD
+from fastbin.models.files.model_file import IMAGE_RECORD
+from fastbin.tasks.pretraining import Pretraining, PretrainingConfig
 from fastbin.training.classification import Classification, ClassificationConfig
-from fastbin.training.pretraining import Pretraining, PretrainingConfig
 from tests.data.image_sets import class_files, encoded, marked, write
 
 TINY = {"model": "resnet20_cifar", "width": 0.25, "batch_size": 8, "workers": 0, "max_steps": 1}

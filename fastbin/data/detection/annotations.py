@@ -112,3 +112,13 @@ def _compress(outline: Outline, height: int, width: int) -> RunLengths:
     if not outline:
         return encode_mask(np.zeros((height, width)))
     return rle.merge(rle.frPyObjects(outline, height, width))
+
+
+@dataclass(frozen=True)
+class Detections:
+    """What a detector found in one image, in the coordinates and labels of `AnnotatedImage`."""
+
+    boxes: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+    masks: Sequence[RunLengths] | None = None

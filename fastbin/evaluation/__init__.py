@@ -1,1 +1,0 @@
-"""Evaluation protocols, downstream tasks and figures."""

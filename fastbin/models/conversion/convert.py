@@ -1,0 +1,92 @@
+"""Turning a float model into a quantized one, in place."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fastbin.errors import FastbinError
+from fastbin.fusion.mobile_blocks import fuse_mobile_blocks
+from fastbin.layers import quantize_layer, quantized_layers
+from fastbin.layers.output_scale import OutputScale
+from fastbin.models.conversion.block_forms import apply_block_form
+from fastbin.models.conversion.bypass import add_bypass
+from fastbin.models.conversion.plan import LayerPlan, Plan, make_plan
+from fastbin.models.conversion.probe import probe
+from fastbin.schemes import Scheme, get_scheme
+
+Model = TypeVar("Model", bound=nn.Module)
+_FLOAT = get_scheme("float")
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """How the model was converted. One that never was has the plan of the float scheme."""
+    return getattr(model, "fastbin_plan", None) or Plan(_FLOAT)
+
+
+def current_plan(model: nn.Module) -> Plan:
+    """`plan_of`, with the layers that were quantized or replaced by hand as they are now."""
+    plan = plan_of(model)
+    if not plan.layers and any(plan_of(part).layers for part in model.modules()):
+        return plan  # its parts were converted one by one, and only its own code can do that again
+    return replace(plan, layers={name: LayerPlan.of(layer) for name, layer in quantized_layers(model).items()})
+
+
+def kind_of(model: nn.Module) -> str:
+    """One of "trainable", "packed" and "onnx"."""
+    return getattr(model, "fastbin_kind", "trainable")
+
+
+def check_trainable(model: nn.Module) -> None:
+    if any(kind_of(part) == "packed" for part in model.modules()):
+        raise FastbinError("A packed model is for inference. Use the run's model.safetensors here.")
+
+
+def _call_every_layer(model: nn.Module) -> None:
+    """Turn off the short cuts that read a layer's weight in place of calling it."""
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "qkv_bias_separate"):  # timm's BEiT, EVA and SwinV2 attention
+            module.qkv_bias_separate = True
+        elif isinstance(module, nn.TransformerEncoderLayer):  # its fused path in evaluation
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def apply_plan(model: Model, plan: Plan) -> Model:
+    if not plan.layers:
+        return model
+    layers = dict(model.named_modules())
+    if plan.scheme != _FLOAT:  # or else its layers were quantized by hand
+        _call_every_layer(model)
+        apply_block_form(model, plan.scheme)
+        fuse_mobile_blocks(model)
+    for name, wanted in plan.layers.items():
+        layer = quantize_layer(layers[name], wanted.weight, wanted.activation)
+        if wanted.output_scale is not None:
+            layer.output_scale = layer.adopt(OutputScale(len(layer.weight), *wanted.output_scale))
+        if wanted.bypass:
+            add_bypass(layer)
+    model.fastbin_plan = plan  # type: ignore[assignment]
+    return model
+
+
+def quantize(model: Model, scheme: str | Scheme, example: Any = None) -> Model:
+    """Convert any module in place, keeping its parameters, and return it.
+
+    Some schemes add parameters, so make the optimizer afterwards. `example` is an input, or a tuple of
+    them; it is needed only if the model takes neither timm's input size for it nor a 224 px image.
+    """
+    scheme = get_scheme(scheme)
+    check_trainable(model)
+    for name, part in model.named_modules():
+        if plan_of(part).layers:
+            raise FastbinError(
+                f"{f'Part {name} of the' if name else 'The'} model is already quantized as "
+                f"{plan_of(part).scheme.name}. fastbin.set_bits changes its bit widths."
+            )
+    if scheme.is_float and not scheme.overrides:
+        return model
+    _call_every_layer(model)
+    return apply_plan(model, make_plan(model, scheme, probe(model, example)))

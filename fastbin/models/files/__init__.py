@@ -1,0 +1,1 @@
+"""Model files: their format, the timm call that rebuilds a model, and starting from saved weights."""

@@ -1,0 +1,102 @@
+"""Starting one model from another's weights, across schemes and heads."""
+
+import warnings
+from os import PathLike
+from typing import Any
+
+from timm.models import adapt_input_conv, split_model_name_tag
+from torch import Tensor, nn
+
+from fastbin.errors import FastbinError
+from fastbin.models.conversion.convert import quantize
+from fastbin.models.conversion.plan import configured_layers, last_layers
+from fastbin.models.factory import create_model
+from fastbin.models.files.model_file import ModelFile, is_saved, read_model_file, restore
+from fastbin.quantizers import Quantizer
+from fastbin.schemes import Scheme, get_scheme
+
+
+def _plain(key: str) -> str:
+    """timm's feature extractors wrap a model in `model`, or flatten its children's names."""
+    return key.removeprefix("model.").replace(".", "_")
+
+
+def _counterparts(model: nn.Module, file: ModelFile) -> dict[str, Tensor]:
+    """The file's tensors under the model's keys, whatever their shapes."""
+    saved = {_plain(key): tensor for key, tensor in file.state.items()}
+    return {key: saved[_plain(key)] for key in model.state_dict() if _plain(key) in saved}
+
+
+def _load_float_state(model: nn.Module, file: ModelFile) -> None:
+    own, saved = model.state_dict(), _counterparts(model, file)
+    first, heads = configured_layers(model, "first_conv"), last_layers(model, [])
+    misfits = []
+    for key in [key for key, tensor in saved.items() if tensor.shape != own[key].shape]:
+        tensor, layer = saved.pop(key), model.get_submodule(key.rpartition(".")[0])
+        if layer in first and tensor.dim() == 4 and tensor.shape == (len(own[key]), 3, *own[key].shape[2:]):
+            saved[key] = adapt_input_conv(own[key].shape[1], tensor)
+        elif layer not in heads:
+            misfits.append(key)
+    if misfits:
+        named = ", ".join(misfits[:3]) + (f" and {len(misfits) - 3} more" if misfits[3:] else "")
+        if 2 * len(misfits) > len(saved):
+            raise FastbinError(f"With these arguments the saved weights do not fit: {named}.")
+        warnings.warn(f"These saved tensors have another shape, and start afresh: {named}.", stacklevel=3)
+    model.load_state_dict(saved, strict=False)
+
+
+def _load_added_state(model: nn.Module, file: ModelFile, float_keys: set[str], with_bits: bool) -> None:
+    """Load what conversion added: gates, activations, and the quantizers that are of the same kind."""
+    own = model.state_dict()
+    saved = {
+        key: tensor
+        for key, tensor in _counterparts(model, file).items()
+        if key not in float_keys and tensor.shape == own[key].shape
+    }
+    # Only min-max keeps its range up to date, so that it is of use to another quantizer.
+    spec = file.plan.scheme.activation
+    has_ranges = spec is not None and spec.kind == "minmax"
+    for name, quantizer in model.named_modules():
+        if not isinstance(quantizer, Quantizer):
+            continue
+        if saved.get(f"{name}.signature") != own[f"{name}.signature"]:
+            dropped = [key for key in quantizer.state_dict() if not (has_ranges and key == "range.state")]
+            if name.endswith(".input_quantizer"):  # its bypass was scaled for another scheme's output
+                for part in ("scale", "unit"):
+                    saved.pop(f"{name.removesuffix('input_quantizer')}bypass.{part}", None)
+        else:
+            dropped = [] if with_bits else ["bits"]
+        for key in dropped:
+            saved.pop(f"{name}.{key}", None)
+    model.load_state_dict(saved, strict=False)
+
+
+def open_model(source: str | PathLike[str], scheme: str | Scheme | None = None, **arguments: Any) -> nn.Module:
+    """A model to train, from a timm name or from a saved file or run folder.
+
+    A name with a tag, such as resnet18.a1_in1k, brings its weights. A saved model is rebuilt with these
+    timm arguments and this scheme (by default its own), and keeps every tensor that still fits.
+    """
+    if not is_saved(source):
+        tagged = bool(split_model_name_tag(str(source))[1]) or ":" in str(source)
+        return create_model(str(source), scheme or "float", **{"pretrained": tagged, **arguments})
+    if arguments.pop("pretrained", False):
+        raise FastbinError(f"{source} is a saved model, so it has no pretrained weights to fetch.")
+    file = read_model_file(source)
+    saved = {} if file.architecture is None else file.architecture.arguments
+    if saved.get("features_only") and arguments.get("num_classes") is not None:
+        arguments.setdefault("features_only", False)  # a detector's backbone, opened as a classifier
+    changes = {key: value for key, value in arguments.items() if value not in (None, saved.get(key))}
+    if file.architecture is None or file.kind != "trainable" or (scheme is None and not changes):
+        return restore(file).train()  # or it says why the model cannot be rebuilt
+    wanted = file.plan.scheme if scheme is None else get_scheme(scheme)
+    arguments = saved | changes
+    if changes.get("features_only") is False:
+        arguments.pop("out_indices", None)
+    model = create_model(file.architecture.name, **arguments)
+    _load_float_state(model, file)  # first, since some quantizers start from the weights
+    float_keys = set(model.state_dict())
+    _load_added_state(quantize(model, wanted), file, float_keys, with_bits=scheme is None)
+    stale = {"classes"} if "num_classes" in changes else set()
+    model.metadata = {key: value for key, value in file.metadata.items() if key not in stale}  # type: ignore[assignment]
+    return model

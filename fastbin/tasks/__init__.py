@@ -1,0 +1,1 @@
+"""What a backbone is trained for and scored on: pretraining, linear evaluation, detection, segmentation, depth."""
