@@ -3,9 +3,9 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from fastbin.errors import FastbinError
 from fastbin.ops.backend import Backend
@@ -78,12 +78,16 @@ class TrainConfig:
     """Longest time between checkpoints."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where else to send the metrics."""
+    plugin: tuple[str, ...] = ()
+    """Modules or .py files to import first, which register your own surrogates, quantizers, schemes or blocks."""
 
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"output", "resume", "max_steps", "workers", "cuda_graph", "find_unused_parameters"}
-        | {"eval_every", "log_every", "checkpoint_minutes", "trackers"}
+        | {"eval_every", "log_every", "checkpoint_minutes", "trackers", "plugin"}
     )
     """Fields that leave the trained model as it is, and so may differ when a run is resumed."""
+    IF_ABSENT: ClassVar[dict[str, Any]] = {}
+    """What a field means in a config.json that is older than the field, where that is not the class's default."""
 
     def __post_init__(self) -> None:
         if self.output is not None:  # shells leave the ~ of --output=~/run as it is
@@ -96,9 +100,9 @@ class TrainConfig:
         if self.clip_grad is not None and not self.clip_grad > 0:
             raise FastbinError(f"--clip-grad must be above 0, not {self.clip_grad}.")
 
-    def require_range(self, *fields: str, low: float, high: float = math.inf) -> None:
+    def require_range(self, *names: str, low: float, high: float = math.inf) -> None:
         """Refuse values of these fields that are outside [low, high] or not finite. None passes."""
-        for field in fields:
+        for field in names:
             given = getattr(self, field)
             for value in given if isinstance(given, tuple) else (given,):
                 if value is not None and not (low <= value <= high and math.isfinite(value)):
@@ -106,16 +110,43 @@ class TrainConfig:
                     raise FastbinError(f"{flag(field)} must be {limits}, not {value}.")
 
     def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self), default=str))
+        return _as_json(asdict(self))
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
         """One line for each setting that would make this a different run from the saved one."""
-        before, now = _flattened(saved), _flattened(self.to_json())
+        before, now = _flattened(self._absent_from(saved) | saved), _flattened(self.to_json())
         return [
             f"{flag(name)} was {before.get(name, 'absent')}, is now {now.get(name, 'absent')}"
             for name in before | now
             if name not in self.FREE_ON_RESUME and _meant(name, before.get(name)) != _meant(name, now.get(name))
         ]
+
+    def continuing(self, saved: dict[str, Any]) -> Self:
+        """These defaults, or the saved run's settings if an earlier release began it: its defaults were others."""
+        absent = self._absent_from(saved)
+        if not absent or not saved.keys() <= vars(self).keys():
+            return self
+        return _with_json(self, {k: v for k, v in (absent | saved).items() if k not in self.FREE_ON_RESUME})
+
+    def _absent_from(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The fields that a saved config.json lacks, at the values with which that run behaved as it did."""
+        defaults = {field.name: field.default for field in fields(self) if field.name not in saved}
+        return _as_json({name: self.IF_ABSENT.get(name, default) for name, default in defaults.items()})
+
+
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings, default=str))
+
+
+def _with_json(config: Any, settings: dict[str, Any]) -> Any:
+    """A dataclass with these fields replaced by values that were read from JSON."""
+
+    def typed(name: str, value: Any) -> Any:
+        if isinstance(value, dict) and is_dataclass(getattr(config, name)):
+            return _with_json(getattr(config, name), value)
+        return tuple(value) if isinstance(value, list) else value
+
+    return replace(config, **{name: typed(name, value) for name, value in settings.items()})
 
 
 def flag(field: str) -> str:

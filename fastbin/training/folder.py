@@ -37,7 +37,7 @@ def check_output(config: TrainConfig, folder: Path | None = None) -> None:
         raise FastbinError(
             f"{folder} already holds a run ({held[0]}). Add --resume to continue it, or change --output."
         )
-    if differences := config.differences(_saved_config(folder)):
+    if differences := config.differences(saved_config(folder)):
         raise FastbinError(f"Cannot resume {folder} with other settings:\n  " + "\n  ".join(differences))
     if CHECKPOINT not in held and (MODEL in held or RESULT in held):
         raise FastbinError(f"Cannot resume {folder}: it has no {CHECKPOINT}, and its model would be lost.")
@@ -97,7 +97,8 @@ def finite_or_null(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _saved_config(folder: Path) -> dict[str, Any]:
+def saved_config(folder: Path) -> dict[str, Any]:
+    """The content of a run's config.json."""
     try:
         return dict(json.loads((folder / CONFIG).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -123,6 +124,6 @@ def _new_folder(config: TrainConfig) -> Path:
 def _latest_like(config: TrainConfig) -> Path:
     started = sorted(RUNS.glob(f"{_stem(config)}-*/{CONFIG}"), key=lambda path: path.stat().st_mtime_ns)
     for path in reversed(started):
-        if not config.differences(_saved_config(path.parent)):
+        if not config.differences(saved_config(path.parent)):
             return path.parent
     raise FastbinError(f"No run under {RUNS}/ has these settings. Name the one to resume with --output.")

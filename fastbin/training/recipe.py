@@ -15,7 +15,7 @@ import tyro
 from fastbin.errors import FastbinError
 from fastbin.ops.backend import use_backend, uses_kernels
 from fastbin.training.config import TrainConfig
-from fastbin.training.folder import check_output
+from fastbin.training.folder import CHECKPOINT, check_output, saved_config
 from fastbin.training.log import check_trackers
 from fastbin.training.processes import create_accelerator, on_main, reseed
 
@@ -83,9 +83,12 @@ def run_recipe(
             defaults = defaults_for(config)
             config = parse(defaults)
         if config.data is None and demo is not None:
-            config = parse(replace(defaults, **demo))
+            defaults = replace(defaults, **demo)
+            config = parse(defaults)
             if is_first:
                 print("No --data given: running a short demonstration on scikit-learn's digits.", flush=True)
+        if config.resume and config.output and (config.output / CHECKPOINT).exists():
+            config = parse(defaults.continuing(saved_config(config.output)))
         with use_backend(config.backend):
             main(config)
     except FastbinError as error:
