@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastbin.calibration import calibrate
 from fastbin.data import Batches
 from fastbin.errors import FastbinError
 from fastbin.figures.canvas import save_figure
 from fastbin.figures.runs import bit_widths
 from fastbin.layers import batched_weights
-from fastbin.models import calibrate, full_precision, open_model, quantize, save, set_bits
+from fastbin.models import full_precision, open_model, quantize, save, set_bits
 from fastbin.models.conversion.convert import plan_of
 from fastbin.objectives.ssql import ssql_scheme
 from fastbin.schemes import get_scheme
@@ -72,7 +73,7 @@ class SweepConfig(ImageConfig):
 def calibrate_on_training_set(model: nn.Module, task: ImageTask, images: int = CALIBRATION_IMAGES) -> None:
     """Every rank reads the same images, so all get the same ranges."""
     batches = plain_batches(task, task.dataset.train.limit(images), whole=True)
-    calibrate(model, map(batches.prepare, batches.epoch(0)))
+    calibrate(model, map(batches.prepare, batches.epoch(0)), method="minmax")
 
 
 class Sweep:
