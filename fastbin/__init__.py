@@ -1,12 +1,12 @@
 """Train binary and 2-8 bit vision networks."""
 
+from fastbin.calibration import calibrate
 from fastbin.deploy import export
 from fastbin.errors import FastbinError
 from fastbin.layers import QuantConv2d, QuantLinear, batched_weights
 from fastbin.loading import load
 from fastbin.models import (
     after_step,
-    calibrate,
     create_model,
     full_precision,
     quantize,
