@@ -78,7 +78,7 @@ def _run_unit(
         tl.store(next_scale, tl.load(grid) + 0 * tl.load(scale), tl.program_id(0) == 0)
 
 
-def run_unit(
+def unit_forward(
     codes: Tensor, scale: Tensor, grid: Tensor | None, padding: Tensor | None, corrections: Tensor | None,
     weight_codes: Tensor, weight_scale: Tensor, weight_zero: Tensor | None, bias: Tensor | None,
     geometry: list[int], size: list[int], dtype: torch.dtype, channels_last: bool,

@@ -1,69 +1,25 @@
 """The inference engine's layers: int8 codes in place of latent weights."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastbin.deploy.frozen import FrozenWeight
+from fastbin.fusion.parts import EngineLayer
+from fastbin.fusion.unit import Flow
 from fastbin.layers import QuantConv2d, QuantLayer, QuantLinear
 from fastbin.ops import rules
-from fastbin.ops.backend import compute_dtype, uses_kernels
+from fastbin.ops.backend import compute_dtype
 from fastbin.ops.conv import Convolved
+from fastbin.ops.epilogue import Epilogue
 from fastbin.ops.geometry import is_channels_last
-from fastbin.ops.inference import run_unit, zero_point_terms
-from fastbin.ops.norm import Activation, check_unit
-from fastbin.ops.quantize import Encoded, Encoding
+from fastbin.ops.inference import Filters, OutputFormat, run_unit, zero_point_terms
+from fastbin.ops.quantize import Encoded
 from fastbin.ops.weights import QuantizedWeight
 
 
-class Epilogue(NamedTuple):
-    """What follows a convolution in its unit. The defaults leave its output as it is."""
-
-    statistics: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    shortcut: Tensor | None = None
-    gate: Tensor | None = None
-    activation: Activation = Activation()
-    encoding: Encoding | None = None
-    with_values: bool = True
-    """False if the next layer's codes are all that is read."""
-
-
-class Product(NamedTuple):
-    """A convolution of codes that has not run yet."""
-
-    layer: "PackedLayer"
-    x: Tensor
-    encoded: Encoded
-
-    def run(self, epilogue: Epilogue) -> tuple[Tensor, Encoded | None]:
-        """The unit's output and its codes. An output that nobody reads is not written: its codes stand in."""
-        layer, weights, geometry = self.layer, self.layer.weight_quantizer, self.layer.geometry(self.x)
-        channels_last = is_channels_last(layer.like) or is_channels_last(self.x)
-        # The codes are channels-last, so they cannot tell the next layer of another layout.
-        with_values = epilogue.with_values or not channels_last
-        grid, rule, _ = epilogue.encoding or (None, "", False)
-        low, high, slope, offset, curve = epilogue.activation
-        own_grid = None if layer.corrections is None else self.encoded.encoding.grid
-        size = geometry.output_size(self.x.shape, layer.weight_codes.shape)
-        if epilogue.weight is not None:
-            check_unit((self.x.shape[0], len(layer.weight_codes), *size), len(epilogue.weight), epilogue.shortcut)
-        values, codes, scale = run_unit(
-            uses_kernels(layer.like), self.encoded.codes, self.encoded.scale, own_grid,
-            layer.padding_codes, layer.corrections, layer.weight_codes, weights.scale, weights.zero,
-            layer.bias, list(geometry), size, compute_dtype(layer.like), channels_last,
-            epilogue.statistics, epilogue.weight, epilogue.bias, epilogue.shortcut, epilogue.gate,
-            slope, offset, low, high, curve, grid, rule, with_values,
-        )  # fmt: skip
-        if epilogue.encoding is None:
-            return values, None
-        unused = scale.new_empty(0)
-        return values if with_values else codes, Encoded(epilogue.encoding, codes, unused, scale, unused)
-
-
-class PackedLayer(QuantLayer):
+class PackedLayer(EngineLayer, QuantLayer):
     """A layer that keeps its weights' codes. One with float inputs also keeps their values."""
 
     weight_quantizer: FrozenWeight  # type: ignore[assignment]
@@ -73,10 +29,6 @@ class PackedLayer(QuantLayer):
     corrections: Tensor | None
     like: Tensor
     """Takes the dtype and the layout that `.to()` would give the weights."""
-    needs_values = True
-    """False if its block reads nothing of its input but the codes."""
-    may_wait = True
-    """False if its block reads its output before BatchNorm does."""
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -97,16 +49,28 @@ class PackedLayer(QuantLayer):
     def multiplies_integers(self) -> bool:
         return self.quantizes_input and self.quantizes_weight
 
-    def product(self, x: Tensor, encoded: Encoded | None) -> Product:
-        assert self.input_quantizer is not None
+    @property
+    def takes_epilogue(self) -> bool:
+        return self.multiplies_integers and self.output_scale is None
+
+    def run_unit(self, flow: Flow, epilogue: Epilogue | None, with_values: bool = True) -> Flow:
+        inputs, weights = self.input_quantizer, self.weight_quantizer
+        assert inputs is not None
         for tap in self.taps:
-            tap.append(x)
-        return Product(self, x, encoded or self.input_quantizer.encode(self.input_quantizer.prepare(x)))
+            tap.append(flow.value)
+        encoded = flow.encoded or inputs.encode(inputs.prepare(flow.value))
+        filters = Filters(
+            self.weight_codes, weights.scale, weights.zero, self.bias, self.padding_codes, self.corrections
+        )
+        channels_last = is_channels_last(self.like) or is_channels_last(flow.like)
+        # Codes are always channels-last, so alone they could not tell the next layer of another layout.
+        output = OutputFormat(compute_dtype(self.like), channels_last, with_values or not channels_last)
+        return Flow(*run_unit(encoded, filters, self.geometry(flow.like), epilogue, output))
 
     def convolve(self, x: Tensor, encoded: Encoded | None = None, *_: Any, **__: Any) -> Convolved:
         if not self.multiplies_integers:
             return super().convolve(x)
-        output = self.product(x, encoded).run(Epilogue())[0]
+        output = self.run_unit(Flow(x, encoded), None).value
         return Convolved(output if self.output_scale is None else self.output_scale(output), None, x)
 
 

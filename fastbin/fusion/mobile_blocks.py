@@ -1,54 +1,37 @@
 """The blocks of MobileNet and EfficientNet, and timm's ConvNormAct, as chains of fused units."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from timm.layers import BatchNormAct2d, ConvNormAct
 from timm.models import _efficientnet_blocks as efficientnet
-from torch import nn
+from torch import Tensor, nn
 
-from fastbin.fusion.blocks import Chained, Stage
-from fastbin.fusion.unit import Flow, NormAct, convolve, finish, is_idle, repays_fusing
-
-
-class _Unit(NamedTuple):
-    conv: nn.Module
-    norm: nn.Module
-    after: list[nn.Module]
+from fastbin.fusion.epilogue import NormAct
+from fastbin.fusion.parts import present
+from fastbin.fusion.unit import Shortcut, Unit
+from fastbin.fusion.walk import Block, Stage
+from fastbin.layers.fusing import is_fusing
 
 
-class _UnitChain(Chained):
+class _UnitChain(Block):
     layout: ClassVar[tuple[str, ...]]
     """For each unit, the names of its convolution, its norm and whatever follows that."""
 
-    def _units(self) -> list[_Unit]:
-        found: list[list[Any]] = [[getattr(self, name, None) for name in names.split()] for names in self.layout]
-        return [
-            _Unit(conv, norm, [module for module in after if not is_idle(module)])
-            for conv, norm, *after in found
-            if conv is not None
+    def units(self) -> list[Unit]:
+        parts: dict[str, Any] = self._modules
+        units = [
+            Unit(parts[conv], parts[norm], after=present(self, *after))
+            for conv, norm, *after in map(str.split, self.layout)
+            if parts.get(conv) is not None
         ]
+        if getattr(self, "has_skip", False):
+            last = units.pop()
+            before_sum = [*last.after, *present(self, "drop_path")]
+            units.append(Unit(last.conv, last.norm, shortcut=Shortcut("block"), before_sum=before_sum))
+        return units
 
-    @property
-    def first_layer(self) -> nn.Module | None:
-        return self._units()[0].conv
-
-    def run(self, flow: Flow, consumer: nn.Module | None) -> Flow:
-        if flow.encoded is None and not repays_fusing(flow.value):
-            return Flow(super(Chained, self).forward(flow.value))
-        units, shortcut = self._units(), None
-        has_skip, drop_path = getattr(self, "has_skip", False), self._modules.get("drop_path")
-        for index, (conv, norm, after) in enumerate(units):
-            convolved = convolve(flow, conv, norm, for_shortcut=has_skip and index == 0)
-            shortcut = convolved.input if has_skip and index == 0 else shortcut
-            is_last = index == len(units) - 1
-            if is_last and has_skip:
-                between = after if drop_path is None or is_idle(drop_path) else [*after, drop_path]
-                return finish(convolved, norm, between=between, shortcut=shortcut, consumer=consumer)
-            following = consumer if is_last else units[index + 1].conv
-            flow = finish(convolved, norm, consumer=None if after else following)
-            for module in after:
-                flow = Flow(module(flow.value))
-        return flow
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if is_fusing() else super(Block, self).forward(x)
 
 
 class PlainConv(_UnitChain, ConvNormAct):

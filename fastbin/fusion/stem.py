@@ -3,40 +3,35 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastbin.fusion.unit import (
-    Flow,
-    NormAct,
-    convolve,
-    finish,
-    fusable_activation,
-    is_fusable_conv,
-    is_fusable_norm,
-    is_idle,
-)
+from fastbin.fusion.epilogue import Tail, after_convolution
+from fastbin.fusion.parts import ActivatingNorm, fusable_activation, is_fusable_conv, is_fusable_norm
+from fastbin.fusion.unit import Flow, Unit
 from fastbin.layers.fusing import may_bypass
 from fastbin.layers.modules import QuantConv2d, conv_geometry
 from fastbin.ops.backend import compute_dtype, uses_kernels
-from fastbin.ops.conv import Convolved
 from fastbin.ops.norm import Stem
 
 _CHANNELS_OF_A_PIXEL = 4  # two such pixels fill the 16 bytes that tensor-core convolutions load at once
 
 
-def run_stem(
-    x: Tensor, conv: nn.Module, norm: nn.Module, activation: nn.Module, pool: nn.Module, consumer: nn.Module | None
-) -> Flow:
-    """pool(activation(norm(conv(x)))), with codes for the layer `consumer`."""
-    if is_idle(pool):
-        return finish(convolve(Flow(x), conv, norm), norm, activation, consumer=consumer)
-    if not (_may_pool_first(norm, activation, pool) and _has_float_input(conv) and x[:, 0].numel() > 4):
-        return Flow(pool(finish(convolve(Flow(x), conv, norm), norm, activation).value))
-    assert isinstance(conv, nn.Conv2d)
+def is_pooled_stem(unit: Unit, flow: Flow) -> bool:
+    """Whether the unit's max-pool can run ahead of its BatchNorm, which then has a quarter of the work."""
+    if len(unit.after) != 1 or unit.shortcut or unit.before_norm or unit.before_sum:
+        return False
+    may_pool_first = _may_pool_first(unit.norm, unit.activation, unit.after[0])
+    return may_pool_first and _has_float_input(unit.conv) and flow.value[:, 0].numel() > 4
+
+
+def run_pooled_stem(x: Tensor, unit: Unit, consumer: nn.Module | None) -> Flow:
+    """Run such a unit on the images x. The result has codes for the layer `consumer`."""
+    conv, norm = unit.conv, unit.norm
+    assert isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d)  # noqa: PT018
     dtype = compute_dtype(conv.weight)
     weight = conv.effective_weight(dtype) if isinstance(conv, QuantConv2d) else conv.weight
     stem = Stem(x.to(compute_dtype(x)), weight.to(dtype), conv_geometry(conv, x))
     images, weight, geometry = with_paired_pixels(stem) if uses_kernels(x) else stem
     output, kept = geometry.convolve(images, weight), Stem(images.detach(), weight.detach(), geometry)
-    return finish(Convolved(output, None, x), norm, activation, consumer=consumer, stem=kept)
+    return after_convolution(Tail(norm, unit.activation, consumer=consumer), output, stem=kept)
 
 
 def with_paired_pixels(stem: Stem) -> Stem:
@@ -58,12 +53,14 @@ def with_paired_pixels(stem: Stem) -> Stem:
     return Stem(paired(images, geometry.left, width), paired(weight, 0, taps), folded)
 
 
-def _may_pool_first(norm: nn.Module, activation: nn.Module, pool: nn.Module) -> bool:
+def _may_pool_first(norm: nn.Module, activation: nn.Module | None, pool: object) -> bool:
     """Only a clamp keeps the order of values."""
-    fused = fusable_activation(activation)
-    if fused is None or fused.slope is not None or fused.curve or type(norm) is NormAct or not is_fusable_norm(norm):
-        return False
     if type(pool) is not nn.MaxPool2d or not may_bypass(pool):
+        return False
+    fused = fusable_activation(activation)
+    if fused is None or fused.slope is not None or fused.curve:
+        return False
+    if isinstance(norm, ActivatingNorm) or not is_fusable_norm(norm):
         return False
     return (pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode) == (3, 2, 1, 1, False)
 

@@ -7,9 +7,11 @@ from torch import nn
 import fastbin
 from fastbin import use_backend
 from fastbin.deploy import freeze
-from fastbin.deploy.layers import Epilogue
-from fastbin.fusion.unit import Flow, convolve, finish
+from fastbin.fusion import unit as described
+from fastbin.fusion.unit import Flow, Shortcut
+from fastbin.fusion.walk import run_block
 from fastbin.layers import QuantConv2d
+from fastbin.ops.epilogue import Epilogue
 from fastbin.ops.norm import Activation
 from fastbin.ops.quantize import Encoding
 from fastbin.ops.rules import make_grid
@@ -29,12 +31,12 @@ class Unit(nn.Module):
         self.conv = QuantConv2d(inputs, outputs, **{"kernel_size": 3, "padding": 1, **window}, **precision)
         self.bn, self.act, self.shortcut = nn.BatchNorm2d(outputs), act, shortcut
         self.gate = nn.Parameter(torch.ones(outputs)) if shortcut == "gated" else None
-        self.next = QuantConv2d(outputs, 2, 1, **precision)
+        self.next, self.next_bn = QuantConv2d(outputs, 2, 1, **precision), nn.BatchNorm2d(2)
 
-    def run(self, x):
-        convolved = convolve(Flow(x), self.conv, self.bn)
-        shortcut = x if self.shortcut else None
-        return finish(convolved, self.bn, self.act, shortcut=shortcut, gate=self.gate, consumer=self.next)
+    def run(self, x, next_shortcut=Shortcut()):  # noqa: B008
+        shortcut = Shortcut(gate=self.gate) if self.shortcut else None
+        following = described.Unit(self.next, self.next_bn, shortcut=next_shortcut)
+        return run_block(Flow(x), [described.Unit(self.conv, self.bn, self.act, shortcut)], [following])
 
     def forward(self, x):
         return self.next(self.run(x).value)
@@ -90,12 +92,11 @@ def test_codes_alone_are_the_same_codes_and_a_nan_reaches_the_output(backend, de
     unit, x = unit_and_input("zero points and a stride")
     engine, x = freeze(unit).to(device), x.to(device)
     expected = engine.run(x).encoded.codes
-    engine.next.needs_values = False
-    flow = engine.run(x)
-    assert flow.value.dtype == torch.int8
+    flow = engine.run(x, next_shortcut=None)
+    assert flow.written is None
     assert torch.equal(flow.encoded.codes, expected)
     x[0, 0, 0, 0] = torch.nan
-    assert engine.next.convolve(*engine.run(x)).output.isnan().all()
+    assert engine.next.run_unit(engine.run(x, next_shortcut=None), None).value.isnan().all()
 
 
 def test_a_shortcut_of_another_shape_is_refused(backend, device):
@@ -110,9 +111,11 @@ def test_the_op_passes_opcheck(device):
     unit, x = unit_and_input("zero points and a stride")
     engine, calls = freeze(unit).to(device), []
     with pytest.MonkeyPatch.context() as patch, use_backend("triton"):
-        patch.setattr("fastbin.deploy.layers.run_unit", lambda _, *args: calls.append(args) or (x, x, x))
+        patch.setattr("fastbin.ops.inference.unit_forward", lambda _, **named: calls.append(named) or (x, x, x))
         engine.run(x.to(device))
-    torch.library.opcheck(torch.ops.fastbin.run_unit, calls[0], test_utils=("test_schema", "test_faketensor"))
+    torch.library.opcheck(
+        torch.ops.fastbin.unit_forward, tuple(calls[0].values()), test_utils=("test_schema", "test_faketensor")
+    )
 
 
 def resnet_units():
@@ -129,11 +132,11 @@ def resnet_units():
         x = torch.empty(256, side, side, channels, dtype=torch.bfloat16).permute(0, 3, 1, 2)
         vector, is_binary = torch.empty(channels), scheme == "irnet"
         epilogue = Epilogue(
-            torch.empty(2, channels), vector, vector, x if is_binary else None, None, Activation(-1.0, 1.0),
-            Encoding(make_grid(torch.ones(1)), layer.input_quantizer.rule), with_values=is_binary,
+            torch.empty(2, channels), vector, vector, Activation(-1.0, 1.0), x if is_binary else None, None,
+            Encoding(make_grid(torch.ones(1)), layer.input_quantizer.rule),
         )  # fmt: skip
         with torch.autocast("cpu"):
-            layer.product(x, encoded._replace(codes=torch.empty_like(x, dtype=torch.int8))).run(epilogue)
+            layer.run_unit(Flow(x, encoded._replace(codes=torch.empty_like(x, dtype=torch.int8))), epilogue, is_binary)
 
 
 TENSOR_CORES = {

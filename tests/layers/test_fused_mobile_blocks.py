@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastbin
-from fastbin.fusion import mobile_blocks, unit
+from fastbin.fusion import parts
 from fastbin.layers import unfused
 from fastbin.ops import quantize
 from tests.layers.test_fused_unit import train_steps
@@ -20,8 +20,7 @@ from tests.layers.test_fused_unit import train_steps
 @pytest.fixture
 def fusing_references(monkeypatch):
     """Whole nets can be compared in float64 only, where the kernels do not run."""
-    for module in (unit, mobile_blocks):
-        monkeypatch.setattr(module, "repays_fusing", lambda tensor: unit._fusing)
+    monkeypatch.setattr(parts, "repays_fusing", lambda tensor: parts.is_fusing())
 
 
 def assert_equals_timm(model, shape=(3, 3, 40, 36)):

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from torchvision.ops import FrozenBatchNorm2d
 
 import fastbin
-from fastbin.fusion.unit import Flow, convolve, finish
+from fastbin.fusion.unit import Flow, Shortcut, Unit
+from fastbin.fusion.walk import run_block
 from fastbin.layers import batched_weights, batching, quantized_layers, tap_inputs, unfused
 from fastbin.ops.quantize import encode_tensor
 from fastbin.schemes import BINARY_SCHEMES
@@ -151,27 +152,20 @@ def test_one_unit_on_the_kernels_agrees_with_its_modules(scheme, device):
     block = tiny_resnet(scheme).layer4[0].to(device, memory_format=torch.channels_last)
     twin = copy.deepcopy(block)
 
-    class Unit(nn.Module):
+    class OneUnit(nn.Module):
         def __init__(self, block):
             super().__init__()
             self.conv, self.norm, self.activation = block.conv2, block.bn2, block.act2
             self.gate, self.consumer = getattr(block, "gate2", None), copy.deepcopy(block.conv2).eval()
 
         def forward(self, x):
-            convolved = convolve(Flow(x), self.conv, self.norm, for_shortcut=True)
-            out, encoded = finish(
-                convolved,
-                self.norm,
-                self.activation,
-                shortcut=convolved.input,
-                gate=self.gate,
-                consumer=self.consumer,
-            )
+            unit = Unit(self.conv, self.norm, self.activation, Shortcut("unit", gate=self.gate))
+            out, encoded = run_block(Flow(x), [unit], [Unit(self.consumer, nn.Identity())])
             if encoded is not None:
                 assert torch.equal(encoded.codes, encode_tensor(out, encoded.encoding).codes)
             return out
 
-    fused, plain = Unit(block), Unit(twin)
+    fused, plain = OneUnit(block), OneUnit(twin)
     batches = [torch.randn(3, 16, 9, 7, device=device).contiguous(memory_format=torch.channels_last) for _ in range(2)]
     for unit in (fused, plain):
         fastbin.calibrate(unit.consumer, batches)
@@ -234,9 +228,8 @@ def test_a_clamp_whose_bounds_round_stops_the_gradient():
         fastbin.QuantConv2d(8, 8, 1, activation=fastbin.get_scheme("irnet").activation),
     )
     x = torch.full((2, 8, 2, 2), 3.0, dtype=torch.bfloat16, requires_grad=True)
-    finish(
-        convolve(Flow(x), nn.Identity(), norm), norm, nn.Hardtanh(-0.7, 0.7), consumer=consumer
-    ).value.sum().backward()
+    unit = Unit(nn.Identity(), norm, nn.Hardtanh(-0.7, 0.7))
+    run_block(Flow(x), [unit], [Unit(consumer, nn.Identity())]).value.sum().backward()
     assert not x.grad.any()
 
 

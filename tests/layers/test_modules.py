@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fastbin
 from fastbin import FastbinError, QuantConv2d, QuantLinear
-from fastbin.fusion.unit import finish
+from fastbin.fusion.epilogue import Tail, after_convolution
 from fastbin.layers import quantize_layer
-from fastbin.ops.conv import Convolved
 
 CONVS = {
     "same": lambda: nn.Conv2d(4, 6, (2, 4), padding="same", dilation=(1, 2)),
@@ -100,7 +99,7 @@ def test_what_would_be_silently_wrong_is_refused(backend, device):
     with pytest.raises(FastbinError, match="second derivative"):
         torch.autograd.grad(QuantConv2d(4, 4, 1).to(device)(x).sum(), x, create_graph=True)
     with pytest.raises(FastbinError, match="does not fit its branch"):
-        finish(Convolved(x[:, :, 1:], None, x), nn.BatchNorm2d(4).to(device), shortcut=x)
+        after_convolution(Tail(nn.BatchNorm2d(4).to(device), shortcut=x), x[:, :, 1:])
     with pytest.raises(FastbinError, match="past the limit"):
         QuantLinear(150528, 1, activation=None).to(device)(torch.ones(1, 150528, device=device))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import fastbin
-from fastbin.fusion import blocks, stem
+from fastbin.fusion import stem, walk
 from fastbin.layers import tap_inputs, unfused
 from fastbin.ops.geometry import Geometry, is_channels_last
 from fastbin.ops.norm import Stem
@@ -36,7 +36,7 @@ def test_paired_pixels_give_the_same_convolution(channels, window, padding, size
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(blocks, "repays_fusing", lambda tensor: True)
+    monkeypatch.setattr(walk, "repays_fusing", lambda tensor: True)
     monkeypatch.setattr(stem, "uses_kernels", lambda tensor: True)
 
 

@@ -8,7 +8,8 @@ from torch import nn
 from torchvision.models import resnet as torchvision_resnet
 
 from fastbin.fusion import blocks
-from fastbin.fusion.blocks import BLOCK_INPUT, OWN_INPUT
+from fastbin.fusion.unit import Source
+from fastbin.fusion.walk import Stage
 from fastbin.layers import RPReLU
 from fastbin.quantizers import input_quantizer
 from fastbin.schemes import BlockForm, Scheme
@@ -89,13 +90,13 @@ def _keeps_shape(conv: nn.Conv2d) -> bool:
     return conv.in_channels == conv.out_channels and conv.stride == (1, 1)
 
 
-def _skips(block: Any, convs: list[nn.Conv2d], shortcut: str) -> tuple[str | None, ...]:
+def _skips(block: Any, convs: list[nn.Conv2d], shortcut: str) -> tuple[Source | None, ...]:
     if shortcut in ("none", "block"):
-        return *(None for _ in convs[1:]), BLOCK_INPUT if shortcut == "block" else None
+        return *(None for _ in convs[1:]), "block" if shortcut == "block" else None
     if len(convs) == 2 and _keeps_shape(convs[1]):
-        return BLOCK_INPUT, OWN_INPUT
+        return "block", "unit"
     resized = None if block.aa is None or type(block.aa) is nn.Identity else convs[-2]
-    return *(OWN_INPUT if _keeps_shape(conv) and conv is not resized else None for conv in convs[:-1]), BLOCK_INPUT
+    return *("unit" if _keeps_shape(conv) and conv is not resized else None for conv in convs[:-1]), "block"
 
 
 def _rebuild_block(block: Any, scheme: Scheme) -> None:
@@ -144,7 +145,7 @@ def apply_block_form(model: nn.Module, scheme: Scheme) -> None:
     for trunk in filter(_is_trunk, modules):
         _rebuild_trunk(trunk, scheme.block)
     for stage in filter(_is_stage, modules):
-        stage.__class__ = blocks.Stage
+        stage.__class__ = Stage
     residual: list[Any] = [module for module in modules if type(module) in _FUSED_BLOCK]
     for block in residual:
         _rebuild_block(block, scheme)

@@ -13,7 +13,7 @@ from timm.layers import BatchNormAct2d, DropPath, SyncBatchNormAct
 from torch import nn
 
 from fastbin.errors import FastbinError
-from fastbin.fusion.unit import NormAct
+from fastbin.fusion.epilogue import NormAct
 from fastbin.models.conversion.convert import apply_plan
 from fastbin.models.conversion.plan import Plan
 from fastbin.models.conversion.probe import fixed_image_size, usual_input_shape

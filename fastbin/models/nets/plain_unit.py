@@ -2,14 +2,13 @@
 
 from torch import nn
 
-from fastbin.fusion.blocks import Chained
-from fastbin.fusion.unit import Flow, convolve, finish
+from fastbin.fusion.unit import Shortcut, Unit
+from fastbin.fusion.walk import Block
 from fastbin.models.conversion.block_forms import Formable, formed_activation, unit_gate
-from fastbin.ops.conv import Convolved
 from fastbin.schemes import BlockForm
 
 
-class PlainUnit(Chained, Formable):
+class PlainUnit(Block, Formable):
     """With `pool`, a 2x2 max-pool precedes BatchNorm. A gated form adds a shortcut if the width is kept."""
 
     gate: nn.Parameter | None
@@ -22,20 +21,13 @@ class PlainUnit(Chained, Formable):
         self.act: nn.Module | None = nn.ReLU() if activation else None
         self.gate = None
 
-    @property
-    def first_layer(self) -> nn.Module:
-        return self.conv
-
     def take_form(self, form: BlockForm) -> None:
         if self.act is not None:
             self.act = formed_activation(form, self.act, self.conv)
         if form.shortcut == "gated" and self.conv.in_channels == self.conv.out_channels and self.conv.stride == (1, 1):
             self.gate = unit_gate(self.conv)
 
-    def run(self, flow: Flow, consumer: nn.Module | None) -> Flow:
-        convolved = convolve(flow, self.conv, self.bn, for_shortcut=self.gate is not None)
-        shortcut = None if self.gate is None else convolved.input
-        if self.pool is not None:
-            convolved = Convolved(self.pool(convolved.output), None, convolved.input)
-            shortcut = None if shortcut is None else self.pool(shortcut)
-        return finish(convolved, self.bn, self.act, shortcut=shortcut, gate=self.gate, consumer=consumer)
+    def units(self) -> list[Unit]:
+        pool = () if self.pool is None else (self.pool,)
+        shortcut = None if self.gate is None else Shortcut("unit", pool, self.gate)
+        return [Unit(self.conv, self.bn, self.act, shortcut, before_norm=pool)]

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
-from torch import nn
+from torch import Tensor, nn
 
-from fastbin.fusion.blocks import Chained, Stage
-from fastbin.fusion.unit import Flow, convolve, finish
+from fastbin.fusion.unit import Shortcut, Step, Unit
+from fastbin.fusion.walk import Block, Stage
 from fastbin.layers import RPReLU
 from fastbin.models.conversion.block_forms import Formable, unit_gate
 from fastbin.models.nets.plain_unit import PlainUnit
@@ -33,7 +33,15 @@ default_cfgs = generate_default_cfgs(
 _STAGE_DEPTHS = (1, 2, 2, 6, 2)  # each stage doubles the width
 
 
-class ReactUnit(Chained, Formable):
+def halved(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False)
+
+
+def doubled(x: Tensor) -> Tensor:
+    return torch.cat([x, x], 1)
+
+
+class ReactUnit(Block, Formable):
     """RPReLU(BatchNorm(conv(x)) + x), under every scheme.
 
     The paper doubles the width with two branches that share their input. They are one convolution here.
@@ -48,22 +56,16 @@ class ReactUnit(Chained, Formable):
         self.act = RPReLU(outputs)
         self.gate = None
 
-    @property
-    def first_layer(self) -> nn.Module:
-        return self.conv
-
     def take_form(self, form: BlockForm) -> None:
         if form.shortcut == "gated":
             self.gate = unit_gate(self.conv)
 
-    def run(self, flow: Flow, consumer: nn.Module | None) -> Flow:
-        convolved = convolve(flow, self.conv, self.bn, for_shortcut=True)
-        shortcut = convolved.input
-        if self.conv.stride != (1, 1):
-            shortcut = F.avg_pool2d(shortcut, 2, ceil_mode=True, count_include_pad=False)
-        if self.conv.out_channels != self.conv.in_channels:
-            shortcut = torch.cat([shortcut, shortcut], 1)
-        return finish(convolved, self.bn, self.act, shortcut=shortcut, gate=self.gate, consumer=consumer)
+    def units(self) -> list[Unit]:
+        conv = self.conv
+        steps: list[Step] = [] if conv.stride == (1, 1) else [halved]
+        if conv.out_channels != conv.in_channels:
+            steps.append(doubled)
+        return [Unit(conv, self.bn, self.act, Shortcut("unit", steps, self.gate))]
 
 
 class ReactNet(StagedNet):

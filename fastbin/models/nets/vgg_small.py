@@ -5,7 +5,7 @@ from typing import Any
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import nn
 
-from fastbin.fusion.blocks import Stage
+from fastbin.fusion.walk import Stage
 from fastbin.models.nets.plain_unit import PlainUnit
 from fastbin.models.nets.registration import CIFAR_CONFIG, StagedNet, widened_channels
 
