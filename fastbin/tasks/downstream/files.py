@@ -8,7 +8,7 @@ from torch import nn
 
 from fastbin.data import Preprocessing
 from fastbin.errors import FastbinError
-from fastbin.models.files.model_file import is_saved, read_model_file, restore
+from fastbin.models.files.model_file import ModelFile, is_saved, read_model_file, restore
 from fastbin.tasks.dense.deeplab import DepthEstimator, Segmenter
 from fastbin.tasks.detection.detector import Detector
 from fastbin.tasks.downstream.model import DownstreamModel, Model
@@ -23,13 +23,18 @@ def load_downstream(source: str | PathLike[str]) -> DownstreamModel:
     file = read_model_file(source)
     if file.metadata.get("task") not in TASKS:
         raise FastbinError(f"{source} is not a run of the detect, segment or depth recipe.")
-    kind, backbone = TASKS[file.metadata["task"]], restore(file)
+    return with_heads(restore(file), file)
+
+
+def with_heads(backbone: nn.Module, file: ModelFile) -> DownstreamModel:
+    """The model that `file` describes, in evaluation mode: this backbone with the file's heads."""
     try:
+        kind = TASKS[file.metadata["task"]]
         model = kind(backbone, kind.spec_type.from_json(file.metadata["head"]))
     except (KeyError, TypeError, AttributeError) as error:
-        raise FastbinError(f"The description of the heads in {source} is damaged ({error!r}).") from None
+        raise FastbinError(f"The file's description of its heads is damaged ({error!r}).") from None
     if not model.load_heads(file.extra):
-        raise FastbinError(f"The heads in {source} do not fit their description.")
+        raise FastbinError("The file's heads do not fit their description.")
     return model.eval()
 
 

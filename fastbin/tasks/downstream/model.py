@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.models import save
+from fastbin.models.files.model_file import IMAGE_RECORD
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +79,15 @@ class DownstreamModel(nn.Module):
             self.load_state_dict(state, strict=False)
         return fits
 
+    def description(self) -> dict[str, Any]:
+        """The metadata from which the heads are rebuilt."""
+        return {"task": self.task, "head": asdict(self.spec)}
+
     def save(self, path: str | PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
         """An ordinary model file of the backbone, which other recipes can reuse, with the heads beside it."""
-        description = {**(metadata or {}), "task": self.task, "head": asdict(self.spec)}
-        save(self.backbone, path, description, extra=self.head_state())
+        own = getattr(self.backbone, "metadata", {})
+        record = {IMAGE_RECORD: own[IMAGE_RECORD]} if IMAGE_RECORD in own else {}
+        save(self.backbone, path, {**record, **(metadata or {}), **self.description()}, extra=self.head_state())
 
 
 Model = TypeVar("Model", bound=DownstreamModel)
