@@ -70,7 +70,7 @@ def test_replay():
 
 
 def test_downstream():
-    launch(f"detect --model test_resnet --scheme float --head-width 8 --max-steps 1 --output runs/cells")
+    launch("detect --model test_resnet --scheme float --head-width 8 --max-steps 1 --output runs/cells")
     scope = run("downstream-43")
     assert len(scope["names"]) == len(scope["found"].boxes)
 
