@@ -47,11 +47,20 @@ class QuantLayer(nn.Module):
         """The real weights that are quantized, as [outputs, inputs, height, width]."""
         raise NotImplementedError
 
+    def in_own_shape(self, latent: Tensor) -> Tensor:
+        """A tensor laid out as `latent_weight`, in the shape of `weight`."""
+        return latent.reshape(self.weight.shape)
+
+    @property
+    def product_bias(self) -> Tensor | None:
+        """What `convolve` adds to each filter's sum."""
+        return self.bias
+
     def geometry(self, x: Tensor) -> Geometry:
         raise NotImplementedError
 
     def float_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.geometry(x).convolve(x, weight, self.bias)
+        return self.geometry(x).convolve(x, weight, self.product_bias)
 
     def attach_quantizers(self, weight: QuantizerSpec | int | None, activation: QuantizerSpec | int | None) -> None:
         """A number stands for min-max quantization at that many bits."""
@@ -99,7 +108,7 @@ class QuantLayer(nn.Module):
                 prepared,
                 quantizer.encode(prepared) if encoded is None else encoded,
                 weight,
-                self.bias,
+                self.product_bias,
                 self.geometry(x),
                 channels_last=self.weight.dim() == 4 and is_channels_last(self.weight),
                 with_moments=with_moments and self.output_scale is None,
