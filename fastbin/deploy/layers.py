@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastbin.deploy.frozen import FrozenWeight
 from fastbin.fusion.parts import EngineLayer
 from fastbin.fusion.unit import Flow
-from fastbin.layers import QuantConv2d, QuantLayer, QuantLinear
+from fastbin.layers import QuantConv1d, QuantConv2d, QuantConvTranspose2d, QuantLayer, QuantLinear
 from fastbin.ops import rules
 from fastbin.ops.backend import compute_dtype
 from fastbin.ops.conv import Convolved
@@ -27,14 +27,17 @@ class PackedLayer(EngineLayer, QuantLayer):
     weight_values: Tensor | None
     padding_codes: Tensor | None
     corrections: Tensor | None
+    weight_shape: torch.Size
     like: Tensor
     """Takes the dtype and the layout that `.to()` would give the weights."""
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The quantized weights, as floats."""
-        weight = self.latent_weight()
-        return weight.flatten(1) if isinstance(self, nn.Linear) else weight
+        return self.in_own_shape(self.latent_weight())
+
+    def in_own_shape(self, latent: Tensor) -> Tensor:
+        return latent.reshape(self.weight_shape)
 
     def latent_weight(self) -> Tensor:
         if self.weight_values is not None:
@@ -82,11 +85,27 @@ class PackedLinear(PackedLayer, QuantLinear):  # type: ignore[override, misc]
     pass
 
 
+class PackedConv1d(PackedLayer, QuantConv1d):  # type: ignore[override]
+    pass
+
+
+class PackedConvTranspose2d(PackedLayer, QuantConvTranspose2d):  # type: ignore[override]
+    in_own_shape = QuantConvTranspose2d.in_own_shape  # type: ignore[assignment]
+
+
+_PACKED_CLASS: dict[type, type[PackedLayer]] = {
+    QuantConv1d: PackedConv1d,
+    QuantConv2d: PackedConv2d,
+    QuantConvTranspose2d: PackedConvTranspose2d,
+    QuantLinear: PackedLinear,
+}
+
+
 def install_codes(layer: Any, codes: Tensor, frozen: FrozenWeight) -> None:
     """Turn a quantized layer into a packed one in place. Its input quantizer must be frozen already."""
-    dtype, inputs = layer.weight.dtype, layer.input_quantizer
+    dtype, inputs, layer.weight_shape = layer.weight.dtype, layer.input_quantizer, layer.weight.shape
     del layer.weight
-    layer.__class__ = PackedLinear if isinstance(layer, nn.Linear) else PackedConv2d
+    layer.__class__ = next(packed for kind, packed in _PACKED_CLASS.items() if isinstance(layer, kind))
     layer.weight_quantizer, layer.weight_codes = frozen, nn.Parameter(codes, requires_grad=False)
     has_zero_point = inputs is not None and rules.has_zero_point(inputs.rule)
     padding, corrections = zero_point_terms(codes, inputs.grid()) if has_zero_point else (None, None)

@@ -40,12 +40,57 @@ class Arguments:
         return self.map(lambda tensor: tensor.to(like) if tensor.is_floating_point() else tensor.to(like.device))
 
     @property
-    def batch_size(self) -> int:
-        """The first tensor's length, or that of a list of [C, H, W] images, as detectors take."""
+    def lists_images(self) -> bool:
+        """Whether the first argument is a list of [C, H, W] images, as detectors take."""
         first = next(iter((*self.args, *self.kwargs.values())), None)
-        if isinstance(first, list | tuple) and all(isinstance(each, Tensor) and each.dim() == 3 for each in first):
-            return len(first)
+        return isinstance(first, list | tuple) and all(isinstance(each, Tensor) and each.dim() == 3 for each in first)
+
+    @property
+    def batch_size(self) -> int:
+        if self.lists_images:
+            return len((*self.args, *self.kwargs.values())[0])
         return next((len(tensor) for tensor in self.tensors() if tensor.dim()), 1)
+
+
+def described(arguments: Arguments) -> dict[str, Any] | None:
+    """The arguments as JSON, with each tensor's shape for one sample. None if they hold other objects."""
+    size = arguments.batch_size
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            shape = [1, *value.shape[1:]] if is_batch and value.dim() else list(value.shape)
+            return {"tensor": shape, "dtype": str(value.dtype).removeprefix("torch.")}
+        if type(value) in (list, tuple):
+            return {type(value).__name__: [describe(item) for item in value]}
+        if type(value) is dict and all(isinstance(key, str) for key in value):
+            return {"dict": {key: describe(item) for key, item in value.items()}}
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise TypeError
+
+    is_batch = not arguments.lists_images and all(len(each) == size for each in arguments.tensors() if each.dim())
+    with suppress(TypeError):
+        return {"args": describe(arguments.args), "kwargs": describe(arguments.kwargs)}
+    return None
+
+
+def noise_like(description: dict[str, Any]) -> Arguments:
+    """Arguments of the `described` form: the same noise each time, zeros for integers and True for masks."""
+    generator = torch.Generator().manual_seed(0)
+
+    def make(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if "tensor" in node:
+            dtype = getattr(torch, node["dtype"])
+            if dtype.is_floating_point:
+                return torch.randn(node["tensor"], generator=generator, device="cpu")
+            return torch.full(node["tensor"], dtype == torch.bool, dtype=dtype, device="cpu")
+        if "dict" in node:
+            return {key: make(item) for key, item in node["dict"].items()}
+        return [*map(make, node["list"])] if "list" in node else tuple(map(make, node["tuple"]))
+
+    return Arguments(make(description["args"]), make(description["kwargs"]))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

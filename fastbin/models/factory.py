@@ -8,8 +8,8 @@ from timm.models import parse_model_name, split_model_name_tag
 from torch import nn
 
 from fastbin.errors import FastbinError, unknown_choice
-from fastbin.models.conversion.convert import quantize
-from fastbin.schemes import Scheme, get_scheme
+from fastbin.models.conversion.convert import Overrides, quantize, with_overrides
+from fastbin.schemes import Scheme
 
 WEIGHT_ARGUMENTS = (
     "pretrained",
@@ -39,9 +39,11 @@ def check_model_name(name: str) -> None:
         raise unknown_choice("pretrained tag", name, [architecture, *tagged])
 
 
-def create_model(name: str, scheme: str | Scheme = "float", **arguments: Any) -> nn.Module:
-    """`timm.create_model(name, **arguments)`, converted to the scheme."""
-    scheme = get_scheme(scheme)
+def create_model(
+    name: str, scheme: str | Scheme = "float", *, overrides: Overrides = None, **arguments: Any
+) -> nn.Module:
+    """`timm.create_model(name, **arguments)`, converted as `quantize(model, scheme, overrides=overrides)` does."""
+    scheme = with_overrides(scheme, overrides)
     is_registered = parse_model_name(name)[0] is None
     if is_registered:
         check_model_name(name)

@@ -109,8 +109,8 @@ def test_bad_arguments_are_named():
         QuantLinear(4, 4, weight=9)
     with pytest.raises(FastbinError, match="takes 3 channels"):
         QuantConv2d(3, 4, 3)(torch.randn(1, 5, 6, 6))
-    with pytest.raises(FastbinError, match="Conv1d"):
-        quantize_layer(nn.Conv1d(2, 2, 1))
+    with pytest.raises(FastbinError, match="Conv3d"):
+        quantize_layer(nn.Conv3d(2, 2, 1))
     with pytest.raises(FastbinError, match="Nearest: triton"), fastbin.use_backend("trition"):
         pass
     with pytest.raises(FastbinError, match="float64"), fastbin.use_backend("triton"):

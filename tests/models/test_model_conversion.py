@@ -51,7 +51,7 @@ class TwoInputs(nn.Module):
         self.left, self.right, self.table, self.filled, self.read, self.mix, self.out = (
             nn.Linear(4, 4) for _ in range(7)
         )
-        self.sequence = nn.Conv1d(2, 2, 1)
+        self.sequence = nn.Conv3d(2, 2, 1)
         self.lookup = nn.Embedding(3, 4)
 
     def forward(self, left, right):
@@ -59,7 +59,7 @@ class TwoInputs(nn.Module):
         buffer = torch.zeros(2, 4)
         buffer[:, :2].copy_(x[:, :2])
         x = self.read(self.filled(buffer)) @ self.read.weight.t()
-        return self.out(self.mix(input=self.sequence(x)))
+        return self.out(self.mix(input=self.sequence(x[:, None, None]).flatten(1)))
 
 
 def test_every_float_layer_is_listed_with_its_reason():
@@ -74,7 +74,7 @@ def test_every_float_layer_is_listed_with_its_reason():
         "read": "its weight is used without calling it",
         "mix": "added later",
         "out": "classifier",
-        "sequence": "no quantized form of Conv1d",
+        "sequence": "no quantized form of Conv3d",
         "lookup": "no quantized form of Embedding",
     }
 

@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastbin.layers import QuantLayer
-
 _BRANCH_GAIN = 0.3  # of the convolution against the shortcut, at first
 
 
@@ -39,14 +37,17 @@ class Bypass(nn.Module):
         return output * scale[:, None, None] + x.to(output.dtype)
 
 
-def _run_bypass(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return layer.bypass(args[0], output)
+def _run_bypass(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
+    x = next(iter((*args, *kwargs.values())))
+    if isinstance(layer, nn.Conv1d):
+        return layer.bypass(x.unsqueeze(-2), output.unsqueeze(-2)).squeeze(-2)
+    return layer.bypass(x, output)
 
 
-def add_bypass(layer: QuantLayer) -> None:
+def add_bypass(layer: Any) -> None:
     filters, quantizer = layer.latent_weight().detach().flatten(1), layer.weight_quantizer
     if quantizer is not None and not quantizer.follows_magnitude(quantizer.spec):
         filters = torch.ones_like(filters[:1])
-    layer.bypass = layer.adopt(Bypass(len(layer.weight), filters.float().norm(dim=1).mean()))
+    layer.bypass = layer.adopt(Bypass(layer.out_channels, filters.float().norm(dim=1).mean()))
     # As a hook it outlasts every change of the layer's class, and keeps the layer out of fused units.
-    layer.register_forward_hook(_run_bypass, prepend=True)
+    layer.register_forward_hook(_run_bypass, prepend=True, with_kwargs=True)

@@ -1,5 +1,6 @@
 """Turning a float model into a quantized one, in place."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from torch import nn
 from fastbin.errors import FastbinError
 from fastbin.fusion.mobile_blocks import fuse_mobile_blocks
 from fastbin.layers import quantize_layer, quantized_layers
+from fastbin.layers.attention import closed_attentions, open_attention, opened_attentions
 from fastbin.layers.output_scale import OutputScale
 from fastbin.models.conversion.block_forms import apply_block_form
 from fastbin.models.conversion.bypass import add_bypass
@@ -16,6 +18,7 @@ from fastbin.models.conversion.probe import probe
 from fastbin.schemes import Scheme, get_scheme
 
 Model = TypeVar("Model", bound=nn.Module)
+Overrides = Mapping[str, str | Scheme] | Iterable[str] | None
 _FLOAT = get_scheme("float")
 
 
@@ -57,6 +60,10 @@ def _call_every_layer(model: nn.Module) -> None:
 def apply_plan(model: Model, plan: Plan) -> Model:
     if not plan.layers:
         return model
+    holders = {name.rpartition(".")[0] for name in plan.layers}
+    for name, attention in closed_attentions(model).items():
+        if name in holders:
+            open_attention(attention)
     layers = dict(model.named_modules())
     if plan.scheme != _FLOAT:  # or else its layers were quantized by hand
         _call_every_layer(model)
@@ -65,20 +72,38 @@ def apply_plan(model: Model, plan: Plan) -> Model:
     for name, wanted in plan.layers.items():
         layer = quantize_layer(layers[name], wanted.weight, wanted.activation)
         if wanted.output_scale is not None:
-            layer.output_scale = layer.adopt(OutputScale(len(layer.weight), *wanted.output_scale))
+            layer.output_scale = layer.adopt(OutputScale(len(layer.latent_weight()), *wanted.output_scale))
         if wanted.bypass:
             add_bypass(layer)
     model.fastbin_plan = plan  # type: ignore[assignment]
     return model
 
 
-def quantize(model: Model, scheme: str | Scheme, example: Any = None) -> Model:
+def with_overrides(scheme: str | Scheme, overrides: Overrides = None) -> Scheme:
+    """The scheme with more overrides, which win over its own. A list holds them as "PATTERN=SCHEME"."""
+    scheme = get_scheme(scheme)
+    if not isinstance(overrides, Mapping):
+        texts = [overrides] if isinstance(overrides, str) else list(overrides or ())
+        if bad := [text for text in texts if not all(text.rpartition("="))]:
+            raise FastbinError(f"An override is PATTERN=SCHEME, as in 'layer1.*=w8a8' or 'last=w8a8', not {bad[0]!r}.")
+        overrides = {pattern: get_scheme(name).name for pattern, _, name in (text.rpartition("=") for text in texts)}
+    kept = {pattern: other for pattern, other in scheme.overrides.items() if pattern not in overrides}
+    return replace(scheme, overrides={**kept, **overrides}) if overrides else scheme
+
+
+def quantize(model: Model, scheme: str | Scheme, example: Any = None, *, overrides: Overrides = None) -> Model:
     """Convert any module in place, keeping its parameters, and return it.
 
-    Some schemes add parameters, so make the optimizer afterwards. `example` is an input, or a tuple of
-    them; it is needed only if the model takes neither timm's input size for it nor a 224 px image.
+    Some schemes add parameters, so make the optimizer afterwards.
+
+    Args:
+        scheme: A name such as "w4a4" or "irnet", or a `Scheme`.
+        example: An input: a tensor, or a tuple, list or dict of them. It is needed only if the model takes
+            neither timm's input size for it nor a 224 px image.
+        overrides: Other schemes for some layers, by a pattern of their names, or by "first" and "last" for
+            the input and output layers, which otherwise stay float.
     """
-    scheme = get_scheme(scheme)
+    scheme = with_overrides(scheme, overrides)
     check_trainable(model)
     for name, part in model.named_modules():
         if plan_of(part).layers:
@@ -89,4 +114,6 @@ def quantize(model: Model, scheme: str | Scheme, example: Any = None) -> Model:
     if scheme.is_float and not scheme.overrides:
         return model
     _call_every_layer(model)
-    return apply_plan(model, make_plan(model, scheme, probe(model, example)))
+    with opened_attentions(model):
+        plan = make_plan(model, scheme, probe(model, example))
+    return apply_plan(model, plan)

@@ -1,5 +1,6 @@
 """Deciding what becomes of each layer. The decisions are plain data, which model files store."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,6 +13,7 @@ from fastbin.layers import QuantLayer
 from fastbin.layers.modules import obstacle
 from fastbin.models.conversion.block_forms import formed_layers, stem_layers
 from fastbin.models.conversion.probe import WEIGHTED, LayerUse, Origin, Probe
+from fastbin.models.examples import described
 from fastbin.quantizers import QuantizerSpec
 from fastbin.quantizers.catalog import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS, check_specs
 from fastbin.schemes import Scheme, get_scheme
@@ -45,12 +47,36 @@ class Plan:
     kept_float: dict[str, str] = field(default_factory=dict)
     """Why each other layer is not quantized."""
     input_shape: list[int] | None = None
+    """Of one sample of the example, if that was one tensor of floats."""
+    inputs: dict[str, Any] | None = None
+    """Any other example, as `described` gives it."""
+    ends: dict[str, list[str]] = field(default_factory=dict)
+    """The layers that "first" and "last" mean in overrides."""
+    blocks: list[str] = field(default_factory=list)
+    """The modules that run as `register_block` describes them."""
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Plan":
         """The inverse of `dataclasses.asdict`."""
         layers = {name: LayerPlan(**with_specs(layer)) for name, layer in fields["layers"].items()}
-        return cls(Scheme.from_dict(fields["scheme"]), layers, fields["kept_float"], fields["input_shape"])
+        return cls(**fields | {"scheme": Scheme.from_dict(fields["scheme"]), "layers": layers})
+
+    @property
+    def input_count(self) -> int:
+        """How many of the example's arguments held tensors."""
+        if self.inputs is None:
+            return 1
+        arguments = [*self.inputs["args"]["tuple"], *self.inputs["kwargs"]["dict"].values()]
+        return max(1, sum(isinstance(argument, dict) for argument in arguments))
+
+    def selects(self, pattern: str, name: str) -> bool:
+        """Whether an override's pattern means this layer."""
+        return name in self.ends[pattern] if pattern in self.ends else _matches(name, pattern)
+
+    def override_of(self, name: str) -> Scheme | None:
+        """The scheme that an override gives this layer. The last match wins."""
+        matches = [other for pattern, other in self.scheme.overrides.items() if self.selects(pattern, name)]
+        return get_scheme(matches[-1]) if matches else None
 
 
 def configured_layers(model: nn.Module, key: str) -> set[nn.Module]:
@@ -66,13 +92,23 @@ def _first_layers(model: nn.Module, scheme: Scheme, order: list[nn.Module]) -> s
     return {*order[:1], *configured_layers(model, "first_conv"), *stem}
 
 
-def last_layers(model: Any, order: list[nn.Module]) -> set[nn.Module]:
-    """The layers that give the logits. timm names them, so a timm model without a head has none."""
-    if not hasattr(model, "pretrained_cfg"):
-        return set(order[-1:])
-    heads = model.get_classifier() if hasattr(model, "get_classifier") else ()
+def named_heads(model: Any) -> set[nn.Module]:
+    """The modules that timm calls the model's classifier."""
+    heads = ()
+    with suppress(AttributeError):  # its owner may have replaced the head by one of another build
+        heads = model.get_classifier()
     heads = [head for head in (heads if isinstance(heads, tuple) else [heads]) if isinstance(head, nn.Module)]
     return {layer for head in heads for layer in head.modules()} | configured_layers(model, "classifier")
+
+
+def _last_layers(model: nn.Module, order: list[nn.Module], probe: Probe | None) -> set[nn.Module]:
+    """The layers that give the model's outputs. A timm model whose head was taken off has none."""
+    seen = {layer for layer, use in probe.uses.items() if use.is_output} if probe else set()
+    if not hasattr(model, "pretrained_cfg"):
+        return {*order[-1:], *seen}
+    heads = named_heads(model)
+    is_backbone = not getattr(model, "num_classes", 0) or (heads and heads.isdisjoint(order))
+    return heads if is_backbone else heads | seen
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -80,16 +116,20 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _override(name: str, scheme: Scheme) -> Scheme | None:
-    matches = [other for pattern, other in scheme.overrides.items() if _matches(name, pattern)]
-    return get_scheme(matches[-1]) if matches else None
-
-
 def why_not_run(use: LayerUse | None) -> str | None:
     """Why quantizing the layer would not change what the model computes, or would change only part of it."""
     if use is not None and use.weight_read:
         return "its weight is used without calling it"
     return "it is not called" if use is not None and not use.outputs else None
+
+
+def _has_one_input(layer: nn.Module, scheme: Scheme) -> bool:
+    """Such a layer's scales would outweigh its weights, or its signs tell next to nothing."""
+    if isinstance(layer, nn.ConvTranspose2d):
+        return layer.in_channels == layer.groups
+    if isinstance(layer, nn.Conv1d):
+        return layer.in_channels == layer.out_channels == 1
+    return scheme.is_binary and getattr(layer, "in_features", None) == 1
 
 
 def _exemption(
@@ -100,19 +140,19 @@ def _exemption(
     reasons = {
         "float scheme": scheme.is_float,
         "its input is constant": origin == Origin.CONSTANTS,
-        _FIRST: is_first or origin == Origin.IMAGE,
+        _FIRST: is_first,
         "classifier": is_last,
         "downsampling": scheme.is_binary and ("downsample" in name or "shortcut" in name),
-        "it has one input": scheme.is_binary and getattr(layer, "in_features", None) == 1,
+        "it has one input": _has_one_input(layer, scheme),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _fitted(scheme: Scheme, layer: nn.Module, use: LayerUse | None, formed: bool) -> LayerPlan:
     """The scheme's quantizers, with what a binary layer needs in a net that was not built for it."""
-    weight, activation, is_conv = scheme.weight, scheme.activation, isinstance(layer, nn.Conv2d)
+    weight, activation, is_conv = scheme.weight, scheme.activation, not isinstance(layer, nn.Linear)
     use = use or LayerUse([torch.Size([1, 1])], centred_input=False, clipped_input=False)
-    size = list(use.outputs[0][-2:]) if is_conv else [1, 1]
+    size = list(use.outputs[0][-2:]) if isinstance(layer, nn.Conv2d) else [1, 1]
     output_scale = size if scheme.output_scale and weight is not None else None
     if formed:
         return LayerPlan(weight, activation, output_scale)
@@ -131,15 +171,24 @@ def make_plan(model: nn.Module, scheme: Scheme, probe: Probe | None) -> Plan:
     layers = {name: module for name, module in model.named_modules() if isinstance(module, WEIGHTED)}
     for each in (scheme, *map(get_scheme, scheme.overrides.values())):
         check_specs(each.weight, each.activation)
-    for pattern in scheme.overrides:
-        if not any(_matches(name, pattern) for name in layers):
-            raise unknown_choice("layer", pattern, layers)
     order: list[nn.Module] = probe.order if probe else list(layers.values())
-    first, last = _first_layers(model, scheme, order), last_layers(model, order)
+    first = _first_layers(model, scheme, order)
+    first |= {layer for layer, use in probe.uses.items() if use.origin == Origin.IMAGE} if probe else set()
+    last = _last_layers(model, order, probe)
+    ends = {
+        keyword: [name for name, layer in layers.items() if layer in group]
+        for keyword, group in (("first", first), ("last", last))
+        if not any(_matches(name, keyword) for name in layers)  # a module of that name comes first
+    }
+    shape = probe.shape if probe else None
+    inputs = described(probe.arguments) if probe and shape is None else None
+    plan = Plan(scheme, input_shape=shape, inputs=inputs, ends=ends)
+    for pattern in scheme.overrides:
+        if not any(plan.selects(pattern, name) for name in layers):
+            raise unknown_choice("layer", pattern, [*layers, *(keyword for keyword in ends if ends[keyword])])
     formed = formed_layers(model, scheme.block)
-    plan = Plan(scheme, input_shape=probe.shape if probe else None)
     for name, layer in layers.items():
-        use, chosen = probe.uses[layer] if probe else None, _override(name, scheme)
+        use, chosen = probe.uses[layer] if probe else None, plan.override_of(name)
         if chosen is None:
             exemption = _exemption(name, layer, scheme, use, layer in first, layer in last)
         else:

@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
+from fastbin.layers.attention import opened_attentions
 from fastbin.models.conversion.convert import apply_plan, check_trainable, current_plan, plan_of
 from fastbin.models.conversion.plan import Plan
+from fastbin.models.examples import unwrapped
 from fastbin.models.factory import WEIGHT_ARGUMENTS, Architecture, check_model_name
 from fastbin.models.files.architecture import build, find_architecture
 
@@ -50,13 +52,6 @@ def is_saved(source: str | PathLike[str]) -> bool:
         return False
     # A colon after the drive letter marks timm's hf-hub:owner/name.
     return Path(source).exists() or (os.sep in source and ":" not in source[2:])
-
-
-def unwrapped(model: Any) -> nn.Module:
-    """The model inside torch.compile's and the data-parallel wrappers."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
 def describe(model: nn.Module, metadata: dict[str, Any] | None = None) -> ModelFile:
@@ -131,7 +126,7 @@ def read_model_file(source: str | PathLike[str]) -> ModelFile:
         if architecture:
             # A file names a registered net and nothing else: no hub, no other file.
             check_model_name(architecture.name)
-            if refused := sorted({*WEIGHT_ARGUMENTS, "scheme", "name"} & architecture.arguments.keys()):
+            if refused := sorted({*WEIGHT_ARGUMENTS, "scheme", "overrides", "name"} & architecture.arguments.keys()):
                 raise FastbinError(f"{path} asks for {', '.join(refused)}, which a model file may not.")
         return ModelFile(
             architecture, Plan.from_dict(header["plan"]), tensors, header["metadata"], extra, header["kind"]
@@ -148,7 +143,9 @@ def skeleton(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
                 "This file holds a model that timm cannot build. Pass a float one: fastbin.load(path, into=MyModel())."
             )
         return build(file.architecture, file.plan)
-    if missing := file.plan.layers.keys() - dict(into.named_modules()).keys():
+    with opened_attentions(into):
+        missing = file.plan.layers.keys() - dict(into.named_modules()).keys()
+    if missing:
         raise FastbinError(f"The file is of another model: {type(into).__name__} has no layer {min(missing)}.")
     if not quantized_layers(into):
         return apply_plan(into, file.plan)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.models.conversion.convert import quantize
-from fastbin.models.conversion.plan import configured_layers, last_layers
+from fastbin.models.conversion.plan import configured_layers, named_heads
 from fastbin.models.factory import create_model
 from fastbin.models.files.model_file import ModelFile, is_saved, read_model_file, restore
 from fastbin.quantizers import Quantizer
@@ -29,7 +29,7 @@ def _counterparts(model: nn.Module, file: ModelFile) -> dict[str, Tensor]:
 
 def _load_float_state(model: nn.Module, file: ModelFile) -> None:
     own, saved = model.state_dict(), _counterparts(model, file)
-    first, heads = configured_layers(model, "first_conv"), last_layers(model, [])
+    first, heads = configured_layers(model, "first_conv"), named_heads(model)
     misfits = []
     for key in [key for key, tensor in saved.items() if tensor.shape != own[key].shape]:
         tensor, layer = saved.pop(key), model.get_submodule(key.rpartition(".")[0])
