@@ -63,7 +63,7 @@ class PackedLayer(EngineLayer, QuantLayer):
             tap.append(flow.value)
         encoded = flow.encoded or inputs.encode(inputs.prepare(flow.value))
         filters = Filters(
-            self.weight_codes, weights.scale, weights.zero, self.bias, self.padding_codes, self.corrections
+            self.weight_codes, weights.scale, weights.zero, self.product_bias, self.padding_codes, self.corrections
         )
         channels_last = is_channels_last(self.like) or is_channels_last(flow.like)
         # Codes are always channels-last, so alone they could not tell the next layer of another layout.

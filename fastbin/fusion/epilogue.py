@@ -14,6 +14,7 @@ from fastbin.fusion.parts import (
 )
 from fastbin.fusion.unit import Flow
 from fastbin.layers.activation import RPReLU
+from fastbin.layers.tracing import TracedWhole
 from fastbin.ops.backend import uses_kernels, widened
 from fastbin.ops.epilogue import Epilogue
 from fastbin.ops.norm import Activation, Stem, batch_statistics, check_unit
@@ -85,7 +86,7 @@ def within_convolution(tail: Tail, layer: EngineLayer, flow: Flow, with_values: 
     return flow if left is None else Flow(left(flow.value))
 
 
-class NormAct(ActivatingNorm):
+class NormAct(TracedWhole, ActivatingNorm):
     """Where the kernels run, the norm and its activation take one pass, outside a unit too."""
 
     def forward(self, x: Tensor) -> Tensor:

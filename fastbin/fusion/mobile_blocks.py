@@ -30,8 +30,8 @@ class _UnitChain(Block):
             units.append(Unit(last.conv, last.norm, shortcut=Shortcut("block"), before_sum=before_sum))
         return units
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) if is_fusing() else super(Block, self).forward(x)
+    def _run_units(self, x: Tensor) -> Tensor:
+        return super()._run_units(x) if is_fusing() else super(Block, self).forward(x)
 
 
 class PlainConv(_UnitChain, ConvNormAct):
@@ -60,11 +60,14 @@ _FUSED: dict[type, type] = {BatchNormAct2d: NormAct} | {
 
 
 def _is_chain(module: nn.Module) -> bool:
-    return isinstance(module, _UnitChain) or (type(module) is Stage and all(map(_is_chain, module)))
+    return isinstance(module, Block) or (type(module) is Stage and all(map(_is_chain, module)))
 
 
 def fuse_mobile_blocks(model: nn.Module) -> None:
-    """Give these blocks and every BatchNormAct2d their fused forms, which keep the state and the results."""
+    """Give these blocks and every BatchNormAct2d their fused forms, which keep the state and the results.
+
+    Any `nn.Sequential` of blocks becomes a `Stage`.
+    """
     for module in reversed(list(model.modules())):  # a stage after its blocks
         if type(module) in _FUSED:
             module.__class__ = _FUSED[type(module)]

@@ -18,6 +18,7 @@ from fastbin.fusion.parts import (
 from fastbin.fusion.stem import is_pooled_stem, run_pooled_stem
 from fastbin.fusion.unit import Flow, Shortcut, Step, Unit, reads_input
 from fastbin.layers.fusing import may_bypass
+from fastbin.layers.tracing import TracedWhole, run_traceably
 from fastbin.ops.conv import Convolved
 from fastbin.ops.quantize import Encoding, fake_quantize
 
@@ -25,14 +26,24 @@ Link = list[Unit] | nn.Module
 """A block's units, or a module that must be called."""
 
 
-class Block(nn.Module):
+class Block(TracedWhole):
     """A module that is a chain of units."""
+
+    traced_whole = False
+
+    @property
+    def opens(self) -> bool:
+        """Whether the walk may run its units without calling it."""
+        return True
 
     def units(self) -> list[Unit]:
         """Its units as they are now. This is called on every pass, so parts may be replaced at any time."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
+        return run_traceably(self._run_units, x)
+
+    def _run_units(self, x: Tensor) -> Tensor:
         return run_block(Flow(x), self.units()).value
 
 
@@ -40,14 +51,14 @@ class Stage(nn.Sequential):
     """Blocks in a row, each of which makes the codes of the next."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return channels_last_inside(self, lambda x: run_chain(x, links(self)), input)
+        return run_modules(self, lambda: links(self), input)
 
 
 def links(modules: Iterable[nn.Module]) -> list[Link]:
     """Modules that run in a row, with their stages and blocks opened up unless these have hooks."""
     found: list[Link] = []
     for module in modules:
-        if isinstance(module, Block) and may_bypass(module):
+        if isinstance(module, Block) and may_bypass(module) and module.opens:
             found.append(module.units())
         elif isinstance(module, Stage) and may_bypass(module):
             found += links(module)
@@ -68,11 +79,15 @@ def described_units(model: nn.Module) -> Iterator[Unit]:
                 yield from (step for step in unit.shortcut.steps if isinstance(step, Unit))
 
 
-def channels_last_inside(chain: nn.Module, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """The kernels load whole vectors only from channels-last tensors. Unless a hook could tell, a chain uses those."""
-    if not repays_fusing(x) or x.dim() != 4 or x.stride(1) == 1 or not all(map(may_bypass, chain.modules())):
-        return run(x)
-    return run(x.clone(memory_format=torch.channels_last)).contiguous()
+def run_modules(owner: nn.Module, chain: Callable[[], list[Link]], x: Tensor) -> Tensor:
+    """Run a chain of `owner`'s modules on x, channels-last inside unless a hook could tell: the kernels prefer it."""
+
+    def run(x: Tensor) -> Tensor:
+        if not repays_fusing(x) or x.dim() != 4 or x.stride(1) == 1 or not all(map(may_bypass, owner.modules())):
+            return run_chain(x, chain())
+        return run_chain(x.clone(memory_format=torch.channels_last), chain()).contiguous()
+
+    return run_traceably(run, x)
 
 
 def run_chain(x: Tensor, chain: Sequence[Link]) -> Tensor:

@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
+from fastbin.layers.tracing import TracedWhole
 
 _PACKED = {"in_proj_weight": ("in_proj", "weight"), "in_proj_bias": ("in_proj", "bias")}
 _SEPARATE = {f"{part}_proj_weight": (f"{part}_proj", "weight") for part in "qkv"}
@@ -22,7 +23,7 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
 
 
-class ProjectedAttention(nn.MultiheadAttention):
+class ProjectedAttention(TracedWhole, nn.MultiheadAttention):
     """It calls `in_proj` and `out_proj`; for keys or values of another width, `q_proj`, `k_proj` and `v_proj`."""
 
     @property
@@ -58,7 +59,7 @@ class ProjectedAttention(nn.MultiheadAttention):
         masks = []
         if attn_mask is not None:
             mask = _additive(attn_mask, q)
-            masks.append(mask if mask.dim() == 2 else mask.unflatten(0, (-1, self.num_heads)))
+            masks.append(mask if mask.dim() == 2 else mask.unflatten(0, q.shape[:-2]))
         if key_padding_mask is not None:
             masks.append(_additive(key_padding_mask, q)[..., None, None, :])
         return sum(masks[1:], masks[0]) if masks else None

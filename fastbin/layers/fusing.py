@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 _fusing = True
 
@@ -22,9 +23,9 @@ def unfused() -> Iterator[None]:
 def may_bypass(module: nn.Module) -> bool:
     """True if fusing is on and the module has no hook and no replaced `forward`, which only a call would run."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return _fusing and not hooked and "forward" not in module.__dict__
+    return is_fusing() and not hooked and "forward" not in module.__dict__
 
 
 def is_fusing() -> bool:
-    """False inside `unfused`."""
-    return _fusing
+    """False inside `unfused`, and while there is a hook on all modules."""
+    return _fusing and not (_global_forward_hooks or _global_forward_pre_hooks)

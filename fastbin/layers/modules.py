@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from fastbin.errors import FastbinError
 from fastbin.layers.base import QuantLayer
+from fastbin.layers.tracing import TracedWhole
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.quantize import as_images
 from fastbin.ops.weights import LONGEST_FILTER
@@ -33,7 +34,7 @@ def conv_geometry(conv: nn.Conv2d, x: Tensor) -> Geometry:
     return Geometry(stride[0], stride[1], top, left, bottom, right, dilation[0], dilation[1], conv.groups)
 
 
-class QuantConv2d(QuantLayer, nn.Conv2d):
+class QuantConv2d(QuantLayer, TracedWhole, nn.Conv2d):
     """`nn.Conv2d` with quantized weights and inputs: each a bit width, a `QuantizerSpec`, or None for float."""
 
     same_pad = False
@@ -73,7 +74,7 @@ class QuantStdConv2d(QuantConv2d):
         return weight * (self.gain * self.scale) if hasattr(self, "gain") else weight
 
 
-class QuantConv1d(QuantLayer, nn.Conv1d):
+class QuantConv1d(QuantLayer, TracedWhole, nn.Conv1d):
     """`nn.Conv1d` with quantized weights and inputs, as a convolution over an image of one row."""
 
     def __init__(self, *args: Any, weight: Precision = 8, activation: Precision = 8, **kwargs: Any) -> None:
@@ -96,7 +97,7 @@ class QuantConv1d(QuantLayer, nn.Conv1d):
         return self.convolve(input.unsqueeze(2)).output.squeeze(2)
 
 
-class QuantConvTranspose2d(QuantLayer, nn.ConvTranspose2d):
+class QuantConvTranspose2d(QuantLayer, TracedWhole, nn.ConvTranspose2d):
     """`nn.ConvTranspose2d` with quantized weights and inputs.
 
     A 1x1 product, with a filter for each output channel and tap, gives every pixel's patch of the output, and
@@ -133,7 +134,7 @@ class QuantConvTranspose2d(QuantLayer, nn.ConvTranspose2d):
         return output if self.bias is None else output + self.bias.to(output.dtype)[:, None, None]
 
 
-class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[misc]
+class QuantLinear(QuantLayer, TracedWhole, nn.Linear):  # type: ignore[misc]
     """`nn.Linear` with quantized weights and inputs: each a bit width, a `QuantizerSpec`, or None for float."""
 
     def __init__(self, *args: Any, weight: Precision = 8, activation: Precision = 8, **kwargs: Any) -> None:
@@ -161,6 +162,7 @@ _QUANTIZED_CLASS: dict[type, type[QuantLayer]] = {
     timm_layers.ScaledStdConv2d: QuantStdConv2d,
     timm_layers.ScaledStdConv2dSame: QuantStdConv2d,
     nn.Conv1d: QuantConv1d,
+    nn.ConvTranspose2d: QuantConvTranspose2d,
     nn.Linear: QuantLinear,
     nn.modules.linear.NonDynamicallyQuantizableLinear: QuantLinear,  # attention's `out_proj`
     timm_layers.Linear: QuantLinear,

@@ -5,6 +5,7 @@ from typing import Any
 
 import timm
 from timm.models import parse_model_name, split_model_name_tag
+from timm.utils import reparameterize_model
 from torch import nn
 
 from fastbin.errors import FastbinError, unknown_choice
@@ -28,6 +29,13 @@ class Architecture:
 
     name: str
     arguments: dict[str, Any]
+    reparameterized: bool = False
+    """Whether timm's `reparameterize_model` merged its branches."""
+
+    def create(self) -> nn.Module:
+        """The float model, with fresh weights."""
+        model = create_model(self.name, **self.arguments)
+        return reparameterize_model(model.eval(), inplace=True).train() if self.reparameterized else model
 
 
 def check_model_name(name: str) -> None:

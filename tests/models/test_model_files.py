@@ -183,7 +183,7 @@ def set_argument(**arguments):
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
         (lambda path: torch.save({"x": torch.ones(1)}, path), "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"x": torch.ones(1)}, path), "not one that fastbin saved"),
-        (lambda path: rewrite_header(path, lambda h: h.update(version=2)), "version 2.*Upgrade"),
+        (lambda path: rewrite_header(path, lambda h: h.update(version=3)), "version 3.*Upgrade"),
         (lambda path: rewrite_header(path, lambda h: h.pop("plan")), "damaged"),
         (
             lambda path: rewrite_header(path, lambda h: h["architecture"].update(name="local-dir:x")),

@@ -1,5 +1,6 @@
 """Rebuilding a model's blocks in the form that a scheme asks for."""
 
+from types import NoneType
 from typing import Any, cast
 
 import torch
@@ -11,14 +12,15 @@ from fastbin.fusion import blocks
 from fastbin.fusion.unit import Source
 from fastbin.fusion.walk import Stage
 from fastbin.layers import RPReLU
+from fastbin.layers.fusing import may_bypass
 from fastbin.quantizers import input_quantizer
 from fastbin.schemes import BlockForm, Scheme
 
 _FUSED_BLOCK: dict[type, type[blocks.ResidualBlock]] = {
     timm_resnet.BasicBlock: blocks.BasicBlock,
     timm_resnet.Bottleneck: blocks.Bottleneck,
-    torchvision_resnet.BasicBlock: blocks.BasicBlock,
-    torchvision_resnet.Bottleneck: blocks.Bottleneck,
+    torchvision_resnet.BasicBlock: blocks.TorchvisionBasicBlock,
+    torchvision_resnet.Bottleneck: blocks.TorchvisionBottleneck,
 }
 _STEMS = [["conv1", "bn1", activation, *pool] for activation in ("act1", "relu") for pool in ([], ["maxpool"])]
 
@@ -74,11 +76,20 @@ def stem_layers(model: nn.Module) -> set[nn.Module]:
     return {layer for part in parts for layer in part.modules()}
 
 
+def _in_place_of(current: nn.Module, new: nn.Module) -> nn.Module:
+    """The new module gets the mode and the very hooks of the old, so their handles still remove them."""
+    if not may_bypass(current):
+        vars(new).update({name: value for name, value in vars(current).items() if "hook" in name})
+    return new.train(current.training)
+
+
 def formed_activation(form: BlockForm, current: nn.Module, like: nn.Conv2d) -> nn.Module:
     """The activation that follows the layer `like` in this form."""
+    if form.activation == "keep":
+        return current
     if form.activation == "rprelu":
-        return RPReLU(like.out_channels).to(like.weight).train(like.training)
-    return {"keep": current, "none": nn.Identity(), "hardtanh": nn.Hardtanh()}[form.activation]
+        return _in_place_of(current, RPReLU(like.out_channels).to(like.weight))
+    return _in_place_of(current, nn.Hardtanh() if form.activation == "hardtanh" else nn.Identity())
 
 
 def unit_gate(like: nn.Conv2d) -> nn.Parameter:
@@ -95,27 +106,33 @@ def _skips(block: Any, convs: list[nn.Conv2d], shortcut: str) -> tuple[Source | 
         return *(None for _ in convs[1:]), "block" if shortcut == "block" else None
     if len(convs) == 2 and _keeps_shape(convs[1]):
         return "block", "unit"
-    resized = None if block.aa is None or type(block.aa) is nn.Identity else convs[-2]
+    resized = None if type(getattr(block, "aa", None)) in (NoneType, nn.Identity) else convs[-2]
     return *("unit" if _keeps_shape(conv) and conv is not resized else None for conv in convs[:-1]), "block"
+
+
+def _form_activations(block: Any, form: BlockForm, convs: list[nn.Conv2d]) -> None:
+    shared = block._modules.get("relu")  # torchvision's
+    if shared is not None and form.activation != "rprelu":
+        block.relu = formed_activation(form, shared, convs[0])
+        return
+    for number, conv in enumerate(convs, start=1):
+        block.add_module(f"act{number}", formed_activation(form, getattr(block, f"act{number}", shared), conv))
+    if shared is not None:  # each unit has parameters of its own
+        del block.relu
 
 
 def _rebuild_block(block: Any, scheme: Scheme) -> None:
     form, fused = scheme.block, _FUSED_BLOCK[type(block)]
     numbers = range(1, fused.depth + 1)
-    if not isinstance(block, timm_resnet.BasicBlock | timm_resnet.Bottleneck):
-        for number in numbers:
-            block.add_module(f"act{number}", nn.ReLU(inplace=True) if type(block.relu) is nn.ReLU else block.relu)
-        del block.relu
-        block.drop_block = block.aa = block.se = block.drop_path = None
     block.__class__ = fused
     convs = [getattr(block, f"conv{number}") for number in numbers]
     block.skips = _skips(block, convs, form.shortcut)
     block.quantizes_shortcut = scheme.placement == "outputs"
     block.shortcut_pool = block.output_quantizer = None
     for number, conv, skip in zip(numbers, convs, block.skips, strict=True):
-        setattr(block, f"act{number}", formed_activation(form, getattr(block, f"act{number}"), conv))
         if skip is not None and form.shortcut == "gated":
             setattr(block, f"gate{number}", unit_gate(conv))
+    _form_activations(block, form, convs)
     if form.shortcut == "none":
         block.downsample = None
     projection = block.downsample[0] if isinstance(block.downsample, nn.Sequential) else None
@@ -127,16 +144,15 @@ def _rebuild_block(block: Any, scheme: Scheme) -> None:
 def _rebuild_trunk(trunk: Any, form: BlockForm) -> None:
     if form.activation != "keep":
         activation = nn.Hardtanh if form.activation == "hardtanh" else nn.Identity
-        setattr(trunk, "act1" if hasattr(trunk, "act1") else "relu", activation())
+        name = "act1" if hasattr(trunk, "act1") else "relu"
+        setattr(trunk, name, _in_place_of(getattr(trunk, name), activation()))
         pool = getattr(trunk, "maxpool", None)
         if isinstance(pool, nn.Sequential) and isinstance(pool[0], nn.Conv2d):
-            pool[-1] = activation()
+            pool[-1] = _in_place_of(pool[-1], activation())
     if type(trunk) is timm_resnet.ResNet:
         trunk.__class__ = blocks.ResNet
-        fused = cast(blocks.ResNet, trunk)
-        fused.head_norm = None
         if form.head_norm:
-            fused.add_head_norm()
+            cast(blocks.ResNet, trunk).add_head_norm()
 
 
 def apply_block_form(model: nn.Module, scheme: Scheme) -> None:

@@ -51,3 +51,9 @@ def add_bypass(layer: Any) -> None:
     layer.bypass = layer.adopt(Bypass(layer.out_channels, filters.float().norm(dim=1).mean()))
     # As a hook it outlasts every change of the layer's class, and keeps the layer out of fused units.
     layer.register_forward_hook(_run_bypass, prepend=True, with_kwargs=True)
+
+
+def remove_bypass(layer: nn.Module) -> None:
+    """Undo `add_bypass`, if the layer has one."""
+    for key in [key for key, hook in layer._forward_hooks.items() if hook is _run_bypass]:
+        del layer._forward_hooks[key], layer._forward_hooks_with_kwargs[key], layer.bypass

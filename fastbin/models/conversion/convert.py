@@ -1,5 +1,6 @@
 """Turning a float model into a quantized one, in place."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from fastbin.models.conversion.block_forms import apply_block_form
 from fastbin.models.conversion.bypass import add_bypass
 from fastbin.models.conversion.plan import LayerPlan, Plan, make_plan
 from fastbin.models.conversion.probe import probe
+from fastbin.models.conversion.registered_blocks import form_registered_block
 from fastbin.schemes import Scheme, get_scheme
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,6 +59,23 @@ def _call_every_layer(model: nn.Module) -> None:
             module.use_nested_tensor = False
 
 
+def _refuse_merging() -> None:
+    raise FastbinError(
+        "Merging these branches would drop their quantizers. Call reparameterize_model on the float model, "
+        "and then fastbin.quantize."
+    )
+
+
+def _refuse_to_merge_branches(model: nn.Module) -> None:
+    """timm's `reparameterize_model` calls these methods, which build new float layers from the latent weights."""
+    for module in model.modules():
+        for name in ("fuse", "reparameterize", "switch_to_deploy"):
+            method = getattr(type(module), name, None)
+            takes_nothing = inspect.isfunction(method) and len(inspect.signature(method).parameters) == 1
+            if takes_nothing and quantized_layers(module):
+                setattr(module, name, _refuse_merging)
+
+
 def apply_plan(model: Model, plan: Plan) -> Model:
     if not plan.layers:
         return model
@@ -67,6 +86,8 @@ def apply_plan(model: Model, plan: Plan) -> Model:
     layers = dict(model.named_modules())
     if plan.scheme != _FLOAT:  # or else its layers were quantized by hand
         _call_every_layer(model)
+        for name in plan.blocks:
+            form_registered_block(layers[name], plan.scheme.block)
         apply_block_form(model, plan.scheme)
         fuse_mobile_blocks(model)
     for name, wanted in plan.layers.items():
@@ -75,6 +96,7 @@ def apply_plan(model: Model, plan: Plan) -> Model:
             layer.output_scale = layer.adopt(OutputScale(len(layer.latent_weight()), *wanted.output_scale))
         if wanted.bypass:
             add_bypass(layer)
+    _refuse_to_merge_branches(model)
     model.fastbin_plan = plan  # type: ignore[assignment]
     return model
 

@@ -13,6 +13,7 @@ from fastbin.layers import QuantLayer
 from fastbin.layers.modules import obstacle
 from fastbin.models.conversion.block_forms import formed_layers, stem_layers
 from fastbin.models.conversion.probe import WEIGHTED, LayerUse, Origin, Probe
+from fastbin.models.conversion.registered_blocks import checked_blocks, layers_fed_by_form
 from fastbin.models.examples import described
 from fastbin.quantizers import QuantizerSpec
 from fastbin.quantizers.catalog import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS, check_specs
@@ -182,11 +183,11 @@ def make_plan(model: nn.Module, scheme: Scheme, probe: Probe | None) -> Plan:
     }
     shape = probe.shape if probe else None
     inputs = described(probe.arguments) if probe and shape is None else None
-    plan = Plan(scheme, input_shape=shape, inputs=inputs, ends=ends)
+    plan = Plan(scheme, input_shape=shape, inputs=inputs, ends=ends, blocks=checked_blocks(model, probe))
     for pattern in scheme.overrides:
         if not any(plan.selects(pattern, name) for name in layers):
             raise unknown_choice("layer", pattern, [*layers, *(keyword for keyword in ends if ends[keyword])])
-    formed = formed_layers(model, scheme.block)
+    formed = formed_layers(model, scheme.block) | layers_fed_by_form(model, scheme.block)
     for name, layer in layers.items():
         use, chosen = probe.uses[layer] if probe else None, plan.override_of(name)
         if chosen is None:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import warnings
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -17,7 +18,8 @@ from fastbin.fusion.epilogue import NormAct
 from fastbin.models.conversion.convert import apply_plan
 from fastbin.models.conversion.plan import Plan
 from fastbin.models.conversion.probe import fixed_image_size, usual_input_shape
-from fastbin.models.factory import Architecture, create_model
+from fastbin.models.factory import Architecture
+from fastbin.models.files.labels import output_count
 
 _SAME_IN_EVALUATION: dict[type, type] = {
     nn.Dropout: nn.Identity,
@@ -29,7 +31,7 @@ _SAME_IN_EVALUATION: dict[type, type] = {
 }
 _NO_EFFECT_IN_EVALUATION = {
     "training", "grad_checkpointing", "drop_rate", "drop_path_rate", "momentum", "track_running_stats",
-    "inplace", "fused_attn", "enabled", "mode", "is_primed", "taps",
+    "num_classes", "inplace", "fused_attn", "enabled", "mode", "is_primed", "taps",
 }  # fmt: skip
 _NO_SETTING = object()
 
@@ -38,7 +40,7 @@ def build(architecture: Architecture, plan: Plan) -> nn.Module:
     """The converted model with fresh weights. The random state stays as it is."""
     with torch.random.fork_rng(devices=[]):
         try:
-            return apply_plan(create_model(architecture.name, **architecture.arguments), plan)
+            return apply_plan(architecture.create(), plan)
         except FastbinError:
             raise
         except Exception as error:  # whatever timm makes of arguments that do not suit the model
@@ -113,7 +115,7 @@ def _first_guess(model: nn.Module) -> Architecture | None:
             return None
         tagged = f"{config['architecture']}.{config.get('tag')}"
         guess = Architecture(tagged if tagged in timm.list_pretrained(tagged) else config["architecture"], {})
-    classes = {"num_classes": model.num_classes} if hasattr(model, "num_classes") else {}
+    classes = {"num_classes": output_count(model)} if hasattr(model, "num_classes") else {}
     return Architecture(guess.name, guess.arguments | classes)
 
 
@@ -124,24 +126,30 @@ def _as_json(arguments: dict[str, Any]) -> dict[str, Any]:
         raise FastbinError(f"One of its arguments is not plain data: {error}.") from error
 
 
+def _refined(model: nn.Module, guess: Architecture, plan: Plan) -> Architecture:
+    """The guess, with any visible arguments in which it is wrong. Raises if that is still not the model."""
+    built = build(guess, plan)
+    if place := difference(model, built):
+        visible, usual = _visible_arguments(model), _visible_arguments(built)
+        if changed := {name: value for name, value in visible.items() if value != usual[name]}:
+            guess = replace(guess, arguments=guess.arguments | changed)
+            place = difference(model, build(guess, plan))
+    if place:
+        raise FastbinError(f"It differs from timm's at {place}.")
+    return guess
+
+
 def find_architecture(model: nn.Module, plan: Plan) -> Architecture | None:
     """The timm call that, with the plan, gives this model. For a timm model with none, a warning says why."""
     guess = _first_guess(model)
     if guess is None:
         return None
-    try:
-        guess = Architecture(guess.name, _as_json(guess.arguments))
-        built = build(guess, plan)
-        if place := difference(model, built):
-            visible, usual = _visible_arguments(model), _visible_arguments(built)
-            if changed := {name: value for name, value in visible.items() if value != usual[name]}:
-                guess = Architecture(guess.name, guess.arguments | changed)
-                place = difference(model, build(guess, plan))
-        if place is None:
-            return guess
-        reason = f"It differs from timm's at {place}."
-    except FastbinError as error:
-        reason = str(error)
+    reason = ""
+    for merged in (False, True):
+        try:
+            return _refined(model, Architecture(guess.name, _as_json(guess.arguments), merged), plan)
+        except FastbinError as error:
+            reason = reason or str(error)
     warnings.warn(
         f"The file cannot say how to build this {guess.name}. {reason} "
         "Load it with fastbin.load(path, into=model), given a model that was made the same way.",

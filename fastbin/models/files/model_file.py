@@ -1,10 +1,10 @@
 """Model files: safetensors with a JSON header that says how to rebuild the model. See docs/files.md."""
 
-import copy
 import json
 import os
+import re
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,18 +18,21 @@ from torch import Tensor, nn
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
 from fastbin.layers.attention import opened_attentions
+from fastbin.layers.derived import has_derived_weights, plain_copy, refresh_derived, safe_copy
 from fastbin.models.conversion.convert import apply_plan, check_trainable, current_plan, plan_of
 from fastbin.models.conversion.plan import Plan
 from fastbin.models.examples import unwrapped
 from fastbin.models.factory import WEIGHT_ARGUMENTS, Architecture, check_model_name
 from fastbin.models.files.architecture import build, find_architecture
+from fastbin.models.files.labels import attach_metadata, metadata_of
+from fastbin.models.files.released import with_current_keys
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_MODEL = "model.safetensors"
 IMAGE_RECORD = "image_checksums"
 """The key in a model's metadata under which a run records the images that it trained on and held out."""
 _HEADER_KEY = "fastbin"
-_EXTRA_PREFIX = "extra/"
+_EXTRA_PREFIX, _FACTOR_PREFIX = "extra/", "factors/"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class ModelFile:
     extra: dict[str, Tensor]
     """Tensors that are stored beside the model and are no part of it."""
     kind: str = "trainable"
+    factors: dict[str, Tensor] = field(default_factory=dict)
+    """What pruning or a weight norm makes weights from. `state` holds the weights that they give."""
 
 
 def is_saved(source: str | PathLike[str]) -> bool:
@@ -59,8 +64,11 @@ def describe(model: nn.Module, metadata: dict[str, Any] | None = None) -> ModelF
     model = unwrapped(model)
     check_trainable(model)
     plan = current_plan(model)
-    metadata = getattr(model, "metadata", {}) if metadata is None else metadata
-    return ModelFile(find_architecture(model, plan), plan, model.state_dict(), metadata, {})
+    metadata = metadata_of(model) if metadata is None else metadata
+    plain = plain_copy(model) if has_derived_weights(model) else model
+    state = plain.state_dict()
+    factors = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
+    return ModelFile(find_architecture(plain, plan), plan, state, metadata, {}, factors=factors)
 
 
 def write_atomically(path: str | PathLike[str], content: bytes) -> None:
@@ -91,9 +99,15 @@ def write_model_file(file: ModelFile, path: str | PathLike[str]) -> None:
     except TypeError as error:
         raise FastbinError(f"Metadata and quantizer options must be JSON: {error}.") from error
     tensors = {**file.state, **{_EXTRA_PREFIX + key: tensor for key, tensor in file.extra.items()}}
+    if file.kind == "trainable":
+        tensors |= {_FACTOR_PREFIX + key: tensor for key, tensor in file.factors.items()}
     # Copies, since safetensors takes neither channels-last nor shared tensors.
     dense = {key: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key, t in tensors.items()}
     write_atomically(path, safetensors.torch.save(dense, {_HEADER_KEY: text}))
+
+
+def _taken(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
 
 
 def read_model_file(source: str | PathLike[str]) -> ModelFile:
@@ -112,9 +126,7 @@ def read_model_file(source: str | PathLike[str]) -> ModelFile:
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise FastbinError(f"{path} is truncated or is not a safetensors file ({error}).") from error
-    extra = {
-        key.removeprefix(_EXTRA_PREFIX): tensors.pop(key) for key in list(tensors) if key.startswith(_EXTRA_PREFIX)
-    }
+    extra, factors = _taken(tensors, _EXTRA_PREFIX), _taken(tensors, _FACTOR_PREFIX)
     try:
         header = json.loads(text)
         if header["version"] > FORMAT_VERSION:
@@ -128,9 +140,9 @@ def read_model_file(source: str | PathLike[str]) -> ModelFile:
             check_model_name(architecture.name)
             if refused := sorted({*WEIGHT_ARGUMENTS, "scheme", "overrides", "name"} & architecture.arguments.keys()):
                 raise FastbinError(f"{path} asks for {', '.join(refused)}, which a model file may not.")
-        return ModelFile(
-            architecture, Plan.from_dict(header["plan"]), tensors, header["metadata"], extra, header["kind"]
-        )
+        plan = Plan.from_dict(header["plan"])
+        state = with_current_keys(tensors, plan) if header["version"] == 1 else tensors
+        return ModelFile(architecture, plan, state, header["metadata"], extra, header["kind"], factors)
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise FastbinError(f"The header of {path} is damaged ({error!r}).") from error
 
@@ -144,7 +156,7 @@ def skeleton(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
             )
         return build(file.architecture, file.plan)
     with opened_attentions(into):
-        missing = file.plan.layers.keys() - dict(into.named_modules()).keys()
+        missing = {*file.plan.layers, *file.plan.blocks}.difference(dict(into.named_modules()))
     if missing:
         raise FastbinError(f"The file is of another model: {type(into).__name__} has no layer {min(missing)}.")
     if not quantized_layers(into):
@@ -159,12 +171,22 @@ def skeleton(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
     return into
 
 
+def _state_for(model: nn.Module, file: ModelFile) -> dict[str, Tensor]:
+    """Where the model makes a weight from factors that the file has, those stand in for the weight."""
+    own = model.state_dict()
+    factors = {key: tensor for key, tensor in file.factors.items() if key in own}
+    made = {re.sub(r"parametrizations\.(\w+)\..*|_(orig|mask|[guv])$", r"\1", key) for key in factors}
+    return {key: tensor for key, tensor in file.state.items() if key not in made} | factors
+
+
 def _filled(model: nn.Module, file: ModelFile) -> nn.Module:
     try:
-        model.load_state_dict(file.state)
+        model.load_state_dict(_state_for(model, file))
     except RuntimeError as error:
         raise FastbinError(f"The file does not fit the model. {error}") from error
-    model.metadata = file.metadata  # type: ignore[assignment]
+    with torch.no_grad():
+        refresh_derived(model)
+    attach_metadata(model, file.metadata)
     return model.eval()
 
 
@@ -173,7 +195,7 @@ def restore(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
     if file.kind != "trainable":
         raise FastbinError(f"This is a {file.kind} file, which is for inference. Use the run's {RUN_MODEL} here.")
     if into is not None:
-        _filled(skeleton(file, copy.deepcopy(into)), file)
+        _filled(skeleton(file, safe_copy(into)), file)
         return _filled(skeleton(file, into), file)
     is_wide = any(tensor.dtype == torch.float64 for tensor in file.state.values())
     return _filled(skeleton(file).double() if is_wide else skeleton(file), file)

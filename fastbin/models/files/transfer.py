@@ -1,6 +1,7 @@
 """Starting one model from another's weights, across schemes and heads."""
 
 import warnings
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -11,6 +12,7 @@ from fastbin.errors import FastbinError
 from fastbin.models.conversion.convert import quantize
 from fastbin.models.conversion.plan import configured_layers, named_heads
 from fastbin.models.factory import create_model
+from fastbin.models.files.labels import attach_metadata
 from fastbin.models.files.model_file import ModelFile, is_saved, read_model_file, restore
 from fastbin.quantizers import Quantizer
 from fastbin.schemes import Scheme, get_scheme
@@ -93,10 +95,10 @@ def open_model(source: str | PathLike[str], scheme: str | Scheme | None = None, 
     arguments = saved | changes
     if changes.get("features_only") is False:
         arguments.pop("out_indices", None)
-    model = create_model(file.architecture.name, **arguments)
+    model = replace(file.architecture, arguments=arguments).create()
     _load_float_state(model, file)  # first, since some quantizers start from the weights
     float_keys = set(model.state_dict())
     _load_added_state(quantize(model, wanted), file, float_keys, with_bits=scheme is None)
-    stale = {"classes"} if "num_classes" in changes else set()
-    model.metadata = {key: value for key, value in file.metadata.items() if key not in stale}  # type: ignore[assignment]
+    stale = {"classes"} if "num_classes" in changes or changes.get("features_only") else set()
+    attach_metadata(model, {key: value for key, value in file.metadata.items() if key not in stale})
     return model
