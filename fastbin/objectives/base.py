@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastbin import models
@@ -22,6 +23,28 @@ class ParameterGroup:
     """False holds the learning rate at its peak, with no warm-up."""
     weight_decay: float | None = None
     """None takes the run's."""
+
+
+class ModelLoss(nn.Module):
+    """A loss that works on a model without owning it: its parameters and state are its own alone."""
+
+    model: nn.Module
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        vars(self)["model"] = model  # plain assignment would register it as a part
+
+    def join_model(self) -> None:
+        """Move to the model's device, in float32 unless the model is wider."""
+        weight = next(self.model.parameters())
+        self.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
+
+
+def nest_keys(state: dict[str, Tensor], prefix: str, name: str, part: nn.Module) -> None:
+    """Rename the keys of a state that 0.1.0 wrote, when the objective itself held what its `part` now holds."""
+    moved = tuple(f"{prefix}{child}." for child, _ in part.named_children())
+    for key in [key for key in state if key.startswith(moved)]:
+        state[f"{prefix}{name}.{key.removeprefix(prefix)}"] = state.pop(key)
 
 
 class Objective(nn.Module):

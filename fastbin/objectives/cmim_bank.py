@@ -47,8 +47,9 @@ class MemoryBank(nn.Module):
         return torch.where(held[:, None], self.embeddings.index_select(1, slots), fresh.detach())
 
     @torch.no_grad()
-    def update(self, indices: Tensor, labels: Tensor, fresh: Tensor, recalled: Tensor) -> None:
+    def update(self, indices: Tensor, labels: Tensor | None, fresh: Tensor, recalled: Tensor) -> None:
         """Store what `recall` gave, moved towards `fresh`. Every rank stores every rank's rows."""
+        labels = torch.full_like(indices, EMPTY) if labels is None else labels
         rows = F.normalize(torch.lerp(fresh, recalled, self.momentum), dim=-1)
         indices, labels, rows = (
             ranks.gather(indices),

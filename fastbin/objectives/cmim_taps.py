@@ -1,62 +1,73 @@
 """Where CMIM reads a network: the inputs of its binary layers, or of its classifier."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError, unknown_choice
 from fastbin.layers import QuantLayer, quantized_layers
 from fastbin.models import full_precision
-from fastbin.models.conversion.probe import probe
+from fastbin.models.conversion.probe import Probe, probe
+from fastbin.models.examples import Arguments
 from fastbin.ops.critic_views import pooled_views
 from fastbin.ops.quantize import fake_quantize
 
 
 @dataclass(frozen=True)
 class Tap:
-    """A layer whose input is binarised."""
+    """A layer whose input is binarised. That input is `(rows, channels, height, width)`."""
 
     name: str
     layer: QuantLayer
     positions: int
-    """Pixels or tokens in the layer's output for one image."""
+    """Pixels or tokens in the layer's output for one image of the example."""
+    rows: int
+    """Rows of the input for one image of the example: more than 1 if tokens or windows are rows."""
+    images_first: bool = True
+    """False if the rows are ordered by token and then by image, as in PyTorch's own transformer layers."""
 
     @property
     def channels(self) -> int:
-        return self.layer.weight.shape[1] * getattr(self.layer, "groups", 1)
+        return self.layer.latent_weight().shape[1] * getattr(self.layer, "groups", 1)
 
     def whole_views(self, x: Tensor, images: int) -> tuple[Tensor, Tensor]:
-        """The layer's input after and before the sign, each flattened to a row per image."""
-        real, grid, rule = self._before_sign(x)
+        """The layer's input `x` after and before the sign, each `(images, features)`."""
+        real, grid, rule = self._before_sign(x, images)
         binary = fake_quantize(real, grid, rule)
-        return binary.movedim(1, -1).reshape(images, -1), real.movedim(1, -1).reshape(images, -1)
+        return rearrange(binary, "b c h w -> b (h w c)"), rearrange(real, "b c h w -> b (h w c)")
 
     def pooled_views(self, x: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """The means of both over an image's pixels or tokens, each `(images, channels)`."""
-        real, grid, rule = self._before_sign(x)
-        if len(real) != images:  # a row per token or window
-            real = real.movedim(1, -1).reshape(images, -1, 1, self.channels).movedim(-1, 1)
-        return pooled_views(real, grid, rule)
+        return pooled_views(*self._before_sign(x, images))
 
-    def _before_sign(self, x: Tensor) -> tuple[Tensor, Tensor, str]:
+    def _before_sign(self, x: Tensor, images: int) -> tuple[Tensor, Tensor, str]:
         quantizer = self.layer.input_quantizer
         assert quantizer is not None
         # Calling the quantizer would move its running range a second time.
-        return quantizer.prepare(x), quantizer.grid(), quantizer.rule
+        real = quantizer.prepare(x)
+        if len(real) != images:
+            if len(real) % images or self.rows == 1:
+                raise FastbinError(f"{self.name} was given {len(real)} rows, which do not belong to {images} images.")
+            order = "(b rows)" if self.images_first else "(rows b)"
+            real = rearrange(real, f"{order} c h w -> b (rows h) w c", b=images).movedim(-1, 1)
+        return real, quantizer.grid(), quantizer.rule
 
 
-def find_taps(model: nn.Module, example: Tensor, patterns: Sequence[str] | None = None) -> list[Tap]:
-    """The binary layers that match a pattern, or else the last of each stage, in the order they run."""
+def find_taps(model: nn.Module, example: Arguments, patterns: Sequence[str] | None = None) -> list[Tap]:
+    """The binary layers whose names match a pattern, or else the last of each stage, in the order they run."""
     taps = _binary_layers(model, example)
     if not taps:
         raise FastbinError(
             "CMIM needs binary activations, and this model has none. "
-            "Choose a binary --scheme such as irnet, or --cmim-weight 0."
+            "Choose a binary scheme such as irnet, or in a recipe --cmim-weight 0."
         )
     if patterns:
+        patterns = [patterns] if isinstance(patterns, str) else patterns
         for pattern in patterns:
             if not any(fnmatchcase(tap.name, pattern) for tap in taps):
                 raise unknown_choice("binary layer", pattern, [tap.name for tap in taps])
@@ -71,13 +82,14 @@ def find_taps(model: nn.Module, example: Tensor, patterns: Sequence[str] | None 
 
 @contextmanager
 def classifier_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
-    """The feature vectors that the model's classifier is given, one entry for each forward pass."""
+    """Collect the `(images, features)` that the model's classifier is given, one entry for each forward pass."""
     seen: list[Tensor] = []
     with _classifier(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1))):
         yield seen
 
 
-def feature_count(model: nn.Module, example: Tensor) -> int:
+def classifier_width(model: nn.Module, example: Arguments) -> int:
+    """The number of features that the model's classifier is given."""
     with classifier_inputs(model) as features, full_precision(model):
         probe(model, example)
     if not features:
@@ -92,18 +104,31 @@ def _classifier(model: nn.Module) -> nn.Module:
     return layers[-1] if layers else named
 
 
-def _binary_layers(model: nn.Module, example: Tensor) -> list[Tap]:
+def _binary_layers(model: nn.Module, example: Arguments) -> list[Tap]:
+    images, doubled = example.batch_size, None
     with full_precision(model):
         seen = probe(model, example)
+        with suppress(FastbinError):  # not every argument is a batch
+            twice = example.map(lambda each: torch.cat([each, each]) if each.shape[:1] == (images,) else each)
+            doubled = probe(model, twice) if twice.batch_size == 2 * images else None
     if seen is None:
         return []
     names: dict[nn.Module, str] = {layer: name for name, layer in quantized_layers(model).items()}
     taps = []
     for layer in reversed(dict.fromkeys(reversed(seen.order))):  # a shared layer counts at its last call
-        if not isinstance(layer, QuantLayer) or layer.input_quantizer is None:
+        if not isinstance(layer, QuantLayer) or layer.input_quantizer is None or layer.input_quantizer.bits != 1:
             continue
         output = seen.uses[layer].outputs[-1]
-        # A layer that works on a table, such as one of positions, has no rows for the images.
-        if layer.input_quantizer.bits == 1 and output[0] % len(example) == 0:
-            taps.append(Tap(names[layer], layer, output.numel() // (len(example) * len(layer.weight))))
+        if (axis := _image_axis(output, images, doubled, layer)) is not None:
+            positions = output.numel() // (images * len(layer.latent_weight()))
+            rows = positions if isinstance(layer, nn.Linear) else output[0] // images
+            taps.append(Tap(names[layer], layer, positions, rows, images_first=axis == 0))
     return taps
+
+
+def _image_axis(output: torch.Size, images: int, doubled: Probe | None, layer: nn.Module) -> int | None:
+    """The axis that grows with the batch. A layer that works on a table, such as one of positions, has none."""
+    if doubled is None or not doubled.uses[layer].outputs:
+        return 0 if output[0] % images == 0 else None
+    sides = zip(output, doubled.uses[layer].outputs[-1], strict=True)
+    return next((axis for axis, (side, larger) in enumerate(sides) if larger == 2 * side), None)

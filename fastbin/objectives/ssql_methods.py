@@ -3,18 +3,20 @@
 Embeddings are tensors of shape (views, batch, features).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
+from fastbin.models.examples import Arguments
 from fastbin.objectives import ranks
 from fastbin.ops.backend import widened
 from fastbin.ops.critic import contrastive_loss
 
-Encoder = Callable[[Tensor], Tensor]
+Encoder = Callable[[Arguments], Tensor]
+Views = Sequence[Arguments]
 
 
 def unit_length(embeddings: Tensor) -> Tensor:
@@ -28,17 +30,21 @@ class Method(nn.Module):
     """Decay of the averaged encoder that makes the targets; None if the trained encoder makes them."""
 
     def make_projector(self, features: int) -> nn.Sequential:
+        """The map from the backbone's `(batch, features)` to one view's embeddings."""
         raise NotImplementedError
 
     def loss(self, embeddings: Tensor, targets: Tensor) -> Tensor:
-        """The targets get no gradient, unless they are the very same tensor and the method wants it."""
+        """The mean loss of `embeddings` against `targets`, both `(views, batch, features)`.
+
+        The targets get no gradient, unless they are the very same tensor and the method wants it.
+        """
         raise NotImplementedError
 
-    def embed(self, encoder: Encoder, views: Tensor) -> Tensor:
-        """One pass for each view, so that each has its own batch statistics."""
+    def embed(self, encoder: Encoder, views: Views) -> Tensor:
+        """The views' embeddings. Each view has its own pass, and so its own batch statistics."""
         return torch.stack([encoder(view) for view in views])
 
-    def embed_targets(self, averaged_encoder: Encoder, views: Tensor) -> Tensor:
+    def embed_targets(self, averaged_encoder: Encoder, views: Views) -> Tensor:
         return self.embed(averaged_encoder, views)
 
     def remember(self, targets: Tensor) -> None:
@@ -62,7 +68,7 @@ class SimSiam(Method):
         )
 
     def loss(self, embeddings: Tensor, targets: Tensor) -> Tensor:
-        predictions = unit_length(self.embed(self.predictor, embeddings))
+        predictions = unit_length(torch.stack([self.predictor(view) for view in embeddings]))
         return -(predictions * unit_length(targets.detach()).flip(0)).sum(-1).mean()
 
 
@@ -110,15 +116,17 @@ class MoCo(Contrastive):
         self.register_buffer("queue", unit_length(torch.randn(queue_size, features)))
         self.register_buffer("position", torch.zeros((), dtype=torch.int64))
 
-    def embed(self, encoder: Encoder, views: Tensor) -> Tensor:
+    def embed(self, encoder: Encoder, views: Views) -> Tensor:
         return encoder(views[0])[None]
 
-    def embed_targets(self, averaged_encoder: Encoder, views: Tensor) -> Tensor:
+    def embed_targets(self, averaged_encoder: Encoder, views: Views) -> Tensor:
         rank, world = ranks.rank(), ranks.world_size()
-        images = ranks.gather(views[1])[rank::world]
-        groups = max(1, min(self.key_groups // world, len(images) // 2))
-        parts = [averaged_encoder(images[group::groups].clone()) for group in range(groups)]
-        keys = parts[0].new_empty(len(images), self.features)
+        count = views[1].batch_size
+        images = _rows(views[1], lambda rows: ranks.gather(rows)[rank::world])
+        groups = max(1, min(self.key_groups // world, count // 2))
+        dealt = [_rows(images, lambda rows, first=first: rows[first::groups].clone()) for first in range(groups)]  # type: ignore[misc]
+        parts = [averaged_encoder(group) for group in dealt]
+        keys = parts[0].new_empty(count, self.features)
         for group, part in enumerate(parts):
             keys[group::groups] = part
         in_batch_order = ranks.gather(keys[None]).transpose(0, 1).flatten(0, 1)
@@ -163,6 +171,15 @@ class SimCLR(Contrastive):
             temperature=self.temperature,
             ids=(own.repeat(2), samples.repeat(2)),
         ).mean()
+
+
+METHODS: dict[str, type[Method]] = {"simsiam": SimSiam, "byol": BYOL, "moco": MoCo, "simclr": SimCLR}
+
+
+def _rows(view: Arguments, choose: Callable[[Tensor], Tensor]) -> Arguments:
+    """`choose` applied to each argument that has a row for each image."""
+    count = view.batch_size
+    return view.map(lambda tensor: choose(tensor) if tensor.shape[:1] == (count,) else tensor)
 
 
 def _hidden(inputs: int, outputs: int) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from fastbin.data import Augmentation, Batches
 from fastbin.data.splits import SMALL_SIDE
 from fastbin.errors import FastbinError
 from fastbin.objectives.base import Objective, Scalars
-from fastbin.objectives.self_supervised import feature_count
+from fastbin.objectives.self_supervised_loss import feature_count
 from fastbin.tasks.outputs import Outputs, ShuffledOutputs, plain_batches
 from fastbin.tasks.sweep import Sweep, SweepConfig, report_sweeps
 from fastbin.training import Result, on_main, train

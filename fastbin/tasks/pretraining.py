@@ -122,7 +122,7 @@ class Pretraining(ImageTask):
     def train(self, evaluate: Evaluate) -> Result:
         metadata = {"preprocessing": self.preprocessing.to_json()} | self.dataset.split_metadata
         result = train(self.config, self.objective, self.batches, evaluate, metadata)
-        self.objective.warn_if_collapsed()
+        self.objective.loss.warn_if_collapsed()
         on_main(lambda: save_backbone(result.folder))
         say(f"Plain timm weights: {result.folder / BACKBONE}")
         return result

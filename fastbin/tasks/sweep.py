@@ -18,7 +18,7 @@ from fastbin.figures.runs import bit_widths
 from fastbin.layers import batched_weights
 from fastbin.models import full_precision, open_model, quantize, save, set_bits
 from fastbin.models.conversion.convert import plan_of
-from fastbin.objectives.ssql import ssql_scheme
+from fastbin.objectives.ssql_loss import ssql_scheme
 from fastbin.schemes import get_scheme
 from fastbin.tasks.outputs import Outputs, plain_batches
 from fastbin.training.accuracy import evaluate_classifier

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 
 from fastbin.errors import FastbinError
-from fastbin.objectives.cmim import CMIM, Form, LeaveOut
+from fastbin.objectives.cmim import CMIM
+from fastbin.objectives.cmim_loss import Form, LeaveOut
 from fastbin.ops.critic import MAX_KERNEL_FEATURES, CriticForm
 from fastbin.training.classification import DIGITS_DEMO, Classification, ClassificationConfig
 from fastbin.training.loop import Result
@@ -91,7 +92,7 @@ def train_cmim(config: CmimConfig) -> Result:
     options["form"] = config.form
     options["bank_size"] = images if config.cmim_bank_size is None else min(config.cmim_bank_size, images)
     objective = CMIM(task.model, torch.zeros(2, 3, size, size), **options, **task.supervised_options())
-    say(_described(objective))
+    say(str(objective.loss))
     return task.train(objective)
 
 
@@ -109,12 +110,3 @@ def run_cmim_recipe(
         return replace(replace(defaults, cmim_weight=paper_weight), **PRESETS[chosen.preset])
 
     run_recipe(train_cmim, defaults, demo, args, defaults_for=defaults_for)
-
-
-def _described(objective: CMIM) -> str:
-    source = ", ".join(tap.name for tap in objective.taps) or "the final features"
-    negatives = "negatives from the batch"
-    if bank := objective.bank:
-        drawn, megabytes = min(objective.negatives, bank.size), bank.embeddings.nbytes / 1e6
-        negatives = f"{drawn:,} negatives from banks of {bank.size:,} rows ({megabytes:,.0f} MB)"
-    return f"CMIM, {objective.form} form, weight {objective.weight:g}, on {source}; {negatives}."

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 import fastbin
 from fastbin.data import Preprocessing
 from fastbin.errors import FastbinError
-from fastbin.objectives.cmim import CMIM, log_partition
-from fastbin.objectives.cmim_taps import find_taps
+from fastbin.objectives.cmim import CMIM
+from fastbin.objectives.cmim_loss import CMIMLoss, log_partition
 from fastbin.objectives.distillation import Teacher
 from tests.cmim.nets import SIDE, make_batch, small_net
 from tests.critic.formulas import anchor_loss
@@ -71,7 +71,7 @@ class Oracle:
             flat = [(binary.flatten(1) / binary[0].numel(), real.flatten(1)) for binary, real in pairs]
             losses = [self.direction(*pair, samples, None, 1.0) for pair in flat]
         else:
-            heads, partition = self.copy.heads, math.exp(log_partition(8, 0.1))
+            heads, partition = self.copy.loss.heads, math.exp(log_partition(8, 0.1))
             embedded = {
                 (tap, side): F.normalize(heads[side * len(pairs) + tap](x.mean((2, 3)) if x.ndim == 4 else x))
                 for tap, pair in enumerate(pairs)
@@ -92,8 +92,8 @@ class Oracle:
     def direction(self, anchors, keys, samples, view, partition):
         pool = [(image, label, key) for (image, label), key in zip(samples, keys, strict=True)]
         positives = {image: key for image, _, key in pool}
-        if self.copy.bank is not None:
-            first = self.copy.bank.embeddings.unflatten(0, (2, -1))[1 - view[1], view[0]]
+        if self.copy.loss.bank is not None:
+            first = self.copy.loss.bank.embeddings.unflatten(0, (2, -1))[1 - view[1], view[0]]
             held = {image: (label, rows[view]) for image, (label, rows) in self.stored.items()}
             pool = [(image, *held.get(image, (None, row))) for image, row in enumerate(first)]
             positives = {image: held.get(image, (None, key.detach()))[1] for image, key in positives.items()}
@@ -152,7 +152,7 @@ def test_partition_is_the_mean_over_random_directions(features, tau):
 
 def test_fresh_banks_cost_what_the_released_code_reports():
     objective = make_objective("teacher", features=128, bank_size=8192, negatives=4096)
-    objective.bank.owners.copy_(torch.arange(8192))  # positives are random rows too, as they are there
+    objective.loss.bank.owners.copy_(torch.arange(8192))  # positives are random rows too, as they are there
     assert objective(make_batch(range(256)))[1]["cmim"].item() == pytest.approx(2 * 9.7, abs=0.3)
 
 
@@ -161,7 +161,7 @@ def test_stacks_on_every_binary_scheme(scheme):
     model = fastbin.create_model("resnet20_cifar", scheme=scheme, num_classes=3)
     for form in ("pooled", "literal"):
         objective = CMIM(model, EXAMPLE, form=form, bank_size=12)
-        assert [tap.name for tap in objective.taps] == [f"layer{stage}.2.conv2" for stage in (1, 2, 3)]
+        assert [tap.name for tap in objective.loss.taps] == [f"layer{stage}.2.conv2" for stage in (1, 2, 3)]
         with torch.autocast("cpu", torch.bfloat16):
             contrastive = objective(make_batch(range(6)))[1]["cmim"]
         (gradient,) = torch.autograd.grad(contrastive, model.conv1.weight)
@@ -180,7 +180,7 @@ def test_taps_end_each_stage_of_any_model(name, options, expected):
     model = fastbin.create_model(name, scheme="bnn", num_classes=3, **options)
     side = 32 if name == "vgg_small" else 64
     objective = CMIM(model, torch.zeros(2, 3, side, side))
-    names = [tap.name for tap in objective.taps]
+    names = [tap.name for tap in objective.loss.taps]
     assert (len(names) if isinstance(expected, int) else names[:3]) == expected
     assert objective(make_batch(range(3), side=side))[0].isfinite()
 
@@ -189,7 +189,7 @@ def test_finding_taps_changes_nothing():
     model = small_net("w1a1")
     model[1].eval()
     before = copy.deepcopy(model.state_dict())
-    find_taps(model, torch.randn_like(EXAMPLE))
+    CMIMLoss(model, torch.randn_like(EXAMPLE))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.training, model[1].training, model[3].training) == (True, False, True)
 
@@ -215,7 +215,7 @@ def test_distillation_adds_to_any_form_with_one_pass_of_the_teacher(setting):
 def test_a_timm_teacher_of_another_size_and_other_classes():
     teacher = Teacher(timm.create_model("test_convnext"), Preprocessing(size=32), Preprocessing(size=SIDE))
     objective = make_objective("teacher", teacher=teacher, train_heads=False)
-    assert [head.in_features for head in objective.heads] == [16, teacher.model.num_features]
+    assert [head.in_features for head in objective.loss.heads] == [16, teacher.model.num_features]
     objective(make_batch(range(6)))[0].backward()
     trained = {name.split(".")[0] for name, weight in objective.named_parameters() if weight.grad is not None}
     assert trained == {"model"}
@@ -244,9 +244,9 @@ def test_compiles_as_one_graph(setting):
 
 def test_evaluation_leaves_the_banks_alone():
     objective = make_objective("banks").eval()
-    before = copy.deepcopy(objective.bank.state_dict())
+    before = copy.deepcopy(objective.loss.bank.state_dict())
     objective(make_batch(range(6)))
-    torch.testing.assert_close(objective.bank.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(objective.loss.bank.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ def test_losses_and_gradients_equal_the_peers(name, side):
     model = fastbin.create_model(name, scheme="irnet", num_classes=3)
     ours = CMIM(model, torch.zeros(2, 3, side, side), weight=0.8, bank_size=8).double()
     peer = irnet.CMIM(irnet.IRNet(name, 3), bank_size=8, weight=0.8).double()
-    assert peer.log_partition == pytest.approx(ours.log_partition, abs=0.01)
-    peer.log_partition = ours.log_partition
-    peer.banks.copy_(ours.bank.embeddings)
-    weights = {key.replace("model.", "net."): weight for key, weight in ours.named_parameters()}
+    assert peer.log_partition == pytest.approx(ours.loss.log_partition, abs=0.01)
+    peer.log_partition = ours.loss.log_partition
+    peer.banks.copy_(ours.loss.bank.embeddings)
+    weights = {key.replace("model.", "net.").removeprefix("loss."): weight for key, weight in ours.named_parameters()}
     assert weights.keys() == dict(peer.named_parameters()).keys()
     peer.load_state_dict(weights, strict=False)
 

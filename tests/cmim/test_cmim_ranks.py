@@ -27,7 +27,7 @@ def gradients_and_banks(options):
         whole = make_batch(indices, torch.float64)
         share = {name: rows.chunk(ranks.world_size())[ranks.rank()] for name, rows in whole.items()}
         module(share)[0].backward()
-    return [weight.grad for weight in objective.parameters()], objective.bank and objective.bank.state_dict()
+    return [weight.grad for weight in objective.parameters()], objective.loss.bank and objective.loss.bank.state_dict()
 
 
 def run_rank(folder):

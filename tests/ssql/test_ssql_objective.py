@@ -74,9 +74,9 @@ def test_the_papers_placement():
     }
     assert bits.pop("model.conv1") == (8, None)
     assert bits.pop("model.layer1.0.conv1") == (2, 8)
-    assert [bits.pop(f"projector.{index}") for index in (0, 3, 6)] == [(8, None)] * 3
+    assert [bits.pop(f"loss.projector.{index}") for index in (0, 3, 6)] == [(8, None)] * 3
     assert set(bits.values()) == {(2, 5)}
-    assert not quantized_layers(objective.method)
+    assert not quantized_layers(objective.loss.method)
 
 
 @pytest.mark.parametrize("method", ["simsiam", "byol"])
@@ -96,11 +96,11 @@ def test_ablation_switches_choose_the_terms(method, auxiliary, prediction, targe
             return floats, [encoder(view) for view in images.chunk(2)]
 
     def term(embeddings, targets):
-        pairs = zip(map(spelled_out.method.predictor, embeddings), reversed(targets), strict=True)
+        pairs = zip(map(spelled_out.loss.method.predictor, embeddings), reversed(targets), strict=True)
         return -sum(torch.cosine_similarity(p, t.detach()).mean() for p, t in pairs) / 2
 
-    online = float_and_quantized(torch.nn.Sequential(spelled_out.model, spelled_out.projector))
-    targets = online if method == "simsiam" else float_and_quantized(spelled_out.averaged)
+    online = float_and_quantized(torch.nn.Sequential(spelled_out.model, spelled_out.loss.projector))
+    targets = online if method == "simsiam" else float_and_quantized(spelled_out.loss.averaged)
     expected = term(online[prediction], targets[target])
     if auxiliary:
         expected = (expected + term(online[0], targets[0])) / 2
@@ -245,13 +245,13 @@ def test_a_constant_predictor_lr_keeps_only_the_predictor_off_the_schedule():
     objective = SSQL(backbone(), SimSiam(16, 16), constant_predictor_lr=True)
     groups = TrainStep(objective, lambda raw: raw, TrainConfig(), torch.device("cpu")).optimizer.param_groups
     constant = {weight for group in groups if not group["scheduled"] for weight in group["params"]}
-    assert constant == set(objective.method.predictor.parameters())
+    assert constant == set(objective.loss.method.predictor.parameters())
 
 
 @pytest.mark.parametrize("collapse", ["to a point", "to a line", None])
 def test_collapsed_embeddings_raise_a_warning(collapse):
     objective, batch = SelfSupervised(backbone(), SimSiam(16, 16)), views(16)
-    last = objective.projector[-2].weight
+    last = objective.loss.projector[-2].weight
     with torch.no_grad():
         if collapse:
             last.copy_(torch.randn(16, 1) * last[:1] * (collapse == "to a line"))

@@ -20,17 +20,17 @@ def gradients_and_queue(method, share):
     backbone.num_features = 8
     objective = SelfSupervised(backbone, MoCo(8, 4, queue_size=20) if method == "moco" else SimCLR(8, 4))
     if method == "moco":
-        objective.averaged[0].append(nn.BatchNorm1d(8, affine=False))
+        objective.loss.averaged[0].append(nn.BatchNorm1d(8, affine=False))
     objective.double()
     views = torch.randn(2, 16, 3, 2, 2, dtype=torch.float64)[:, share]
     if method == "simclr with targets":
-        embeddings = objective.method.embed(objective.encode, views)
-        loss = objective.method.loss(embeddings, embeddings.detach().sin())
+        embeddings = torch.stack([objective.loss.projector(backbone(view)) for view in views])
+        loss = objective.loss.method.loss(embeddings, embeddings.detach().sin())
     else:
         loss, _ = objective({"images": views.flatten(0, 1)})
     loss.backward()
     gradients = torch.cat([p.grad.flatten() for p in objective.parameters() if p.requires_grad])
-    return gradients, getattr(objective.method, "queue", None)
+    return gradients, getattr(objective.loss.method, "queue", None)
 
 
 CASES = ["simclr", "simclr with targets", "moco"]

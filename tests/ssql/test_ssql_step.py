@@ -39,16 +39,16 @@ def twins(method, net="resnet18_cifar", synergy=None):
             # The averaged encoder moves away from the trained one, and zero gains wake up.
             other.copy_(mine.add_(torch.randn_like(mine) * 0.05))
         if method == "moco":
-            theirs.queue.copy_(ours.method.queue)
+            theirs.queue.copy_(ours.loss.method.queue)
     return ours, theirs
 
 
 def matching(ours, theirs, tensors):
-    pairs = [(ours.model, theirs.encoder.backbone), (ours.projector, theirs.encoder.projector)]
+    pairs = [(ours.model, theirs.encoder.backbone), (ours.loss.projector, theirs.encoder.projector)]
     if hasattr(theirs, "predictor"):
-        pairs.append((ours.method.predictor, theirs.predictor))
-    if ours.averaged is not None:
-        pairs.append((ours.averaged, theirs.momentum_encoder))
+        pairs.append((ours.loss.method.predictor, theirs.predictor))
+    if ours.loss.averaged is not None:
+        pairs.append((ours.loss.averaged, theirs.momentum_encoder))
     return [pair for mine, other in pairs for pair in zip(tensors(mine), tensors(other), strict=True)]
 
 
@@ -70,7 +70,7 @@ def assert_same_steps(ours, theirs, bits=None, size=8):
         expected.backward()
         with torch.no_grad():
             ours.after_step()
-        if ours.averaged is not None:
+        if ours.loss.averaged is not None:
             theirs.update_momentum_encoder()
 
         torch.testing.assert_close(loss, expected, rtol=1e-10, atol=1e-12)
