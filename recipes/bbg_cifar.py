@@ -1,10 +1,32 @@
-"""BBG, Balanced Binary Neural Networks with Gated Residual (arXiv 1909.12117), on CIFAR."""
+"""BBG, Balanced Binary Neural Networks with Gated Residual (arXiv 1909.12117), on CIFAR.
 
-from fastbin.recipes.bbg_imagenet import BbgConfig, main
-from fastbin.training import run_recipe
-from fastbin.training.classification import DIGITS_DEMO
+accelerate launch recipes/bbg_cifar.py --data cifar10
+"""
 
-DEFAULTS = BbgConfig(model="resnet20_cifar", epochs=400, batch_size=128, lr=1e-2)
+from fastbin.objectives.supervised import Supervised
+from fastbin.training import Result, run_recipe
+from fastbin.training.bbg import BbgConfig
+from fastbin.training.classification import DIGITS_DEMO, Classification
+
+DEFAULTS = BbgConfig(
+    model="resnet20_cifar",
+    scheme="bbg",
+    balance=True,
+    gate="gated",
+    epochs=400,
+    batch_size=128,
+    optimizer="adam",
+    lr=1e-2,
+    weight_decay=0.0,
+    schedule="linear",
+    label_smoothing=0.1,
+)
+
+
+def main(config: BbgConfig) -> Result:
+    task = Classification(config, config.switched_scheme())
+    return task.train(Supervised(task.model, **task.supervised_options()))
+
 
 if __name__ == "__main__":
-    run_recipe(main, DEFAULTS, demo=DIGITS_DEMO | {"image_size": 16, "lr": DEFAULTS.lr})
+    run_recipe(main, DEFAULTS, DIGITS_DEMO | {"image_size": 16, "lr": DEFAULTS.lr})

@@ -1,53 +1,32 @@
-"""BBG, Balanced Binary Neural Networks with Gated Residual (arXiv 1909.12117), on ImageNet."""
+"""BBG, Balanced Binary Neural Networks with Gated Residual (arXiv 1909.12117), on ImageNet.
 
-from dataclasses import dataclass, replace
-from typing import Literal
+accelerate launch recipes/bbg_imagenet.py --data /datasets/imagenet
+"""
 
-from fastbin.errors import FastbinError
-from fastbin.schemes import Scheme, get_scheme
-from fastbin.schemes.scheme import Shortcut
+from fastbin.objectives.supervised import Supervised
 from fastbin.training import Result, run_recipe
-from fastbin.training.classification import DIGITS_DEMO, Classification, ClassificationConfig
-from fastbin.training.config import OptimizerName, Schedule
+from fastbin.training.bbg import BbgConfig
+from fastbin.training.classification import DIGITS_DEMO, Classification
 
-SHORTCUTS: dict[str, Shortcut] = {"none": "none", "plain": "conv", "gated": "gated"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class BbgConfig(ClassificationConfig):
-    """Train a binary network with balanced weights and gated residuals, on Bi-Real Net's schedule."""
-
-    scheme: str = "bbg"
-    """bbg, or another binary scheme to try the two switches on."""
-    epochs: int = 256
-    batch_size: int = 512
-    optimizer: OptimizerName = "adam"
-    lr: float = 1e-3
-    weight_decay: float = 0.0
-    schedule: Schedule = "linear"
-    label_smoothing: float = 0.1
-    balance: bool = True
-    """Centre each filter before taking its signs."""
-    gate: Literal["none", "plain", "gated"] = "gated"
-    """The shortcut around each binary convolution: none, the identity, or a learned gain per channel."""
-
-
-def chosen_scheme(config: BbgConfig) -> Scheme:
-    scheme = get_scheme(config.scheme)
-    if scheme.is_float:
-        return scheme
-    if scheme.weight is None or scheme.weight.kind != "sign":
-        raise FastbinError(f"BBG's switches need plain sign weights. Train {scheme.name} with qat.py.")
-    return replace(
-        scheme,
-        weight=scheme.weight.with_options(center=config.balance),
-        block=replace(scheme.block, shortcut=SHORTCUTS[config.gate]),
-    )
+DEFAULTS = BbgConfig(
+    model="resnet18",
+    scheme="bbg",
+    balance=True,
+    gate="gated",
+    epochs=256,
+    batch_size=512,
+    optimizer="adam",
+    lr=1e-3,
+    weight_decay=0.0,
+    schedule="linear",
+    label_smoothing=0.1,
+)
 
 
 def main(config: BbgConfig) -> Result:
-    return Classification(config, chosen_scheme(config)).train()
+    task = Classification(config, config.switched_scheme())
+    return task.train(Supervised(task.model, **task.supervised_options()))
 
 
 if __name__ == "__main__":
-    run_recipe(main, BbgConfig(), demo=DIGITS_DEMO)
+    run_recipe(main, DEFAULTS, DIGITS_DEMO)

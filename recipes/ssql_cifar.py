@@ -6,11 +6,25 @@ accelerate launch recipes/ssql_cifar.py --data cifar10 --method moco --scheme fl
 
 from dataclasses import replace
 
-from fastbin.tasks.pretraining import PRETRAINING_DEMO, PretrainingConfig, pretrain
-from fastbin.training import run_recipe
+from fastbin.objectives.self_supervised import SelfSupervised
+from fastbin.objectives.ssql import SSQL, Synergy
+from fastbin.tasks.pretraining import PRETRAINING_DEMO, Pretraining, PretrainingConfig, for_trained_weights
+from fastbin.training import Result, run_recipe
 
+# From random weights. A pretrained --model gets the gentler settings of `for_trained_weights`.
 DEFAULTS = PretrainingConfig(
-    model="resnet18_cifar", epochs=400, batch_size=512, lr=0.05, weight_decay=5e-4, blur=False, eval_every=10
+    model="resnet18_cifar",
+    scheme="ssql",
+    method="simsiam",
+    ssql=Synergy(weight_bits=(2, 3, 4, 5, 6, 7, 8), activation_bits=(4, 5, 6, 7, 8)),
+    epochs=400,
+    batch_size=512,
+    optimizer="sgd",
+    lr=0.05,
+    weight_decay=5e-4,
+    schedule="cosine",
+    blur=False,
+    eval_every=10,
 )
 
 
@@ -22,5 +36,13 @@ def paper_defaults(chosen: PretrainingConfig) -> PretrainingConfig:
     return replace(DEFAULTS, batch_size=256, lr=0.025) if chosen.model == "resnet50_cifar" else DEFAULTS
 
 
+def main(config: PretrainingConfig) -> Result:
+    task = Pretraining(config)
+    method, options = config.make_method(), config.objective_options()
+    if config.is_ssql:
+        return task.train(SSQL(task.model, method, config.ssql, config.seed, **options))
+    return task.train(SelfSupervised(task.model, method, **options))
+
+
 if __name__ == "__main__":
-    run_recipe(pretrain, DEFAULTS, PRETRAINING_DEMO, defaults_for=paper_defaults)
+    run_recipe(main, DEFAULTS, PRETRAINING_DEMO, defaults_for=paper_defaults, fit_defaults=for_trained_weights)

@@ -5,10 +5,28 @@ accelerate launch recipes/ssql_imagenet.py --data path/to/images
 
 from dataclasses import replace
 
-from fastbin.tasks.pretraining import PRETRAINING_DEMO, PretrainingConfig, pretrain
-from fastbin.training import run_recipe
+from fastbin.objectives.self_supervised import SelfSupervised
+from fastbin.objectives.ssql import SSQL, Synergy
+from fastbin.tasks.pretraining import PRETRAINING_DEMO, Pretraining, PretrainingConfig, for_trained_weights
+from fastbin.training import Result, run_recipe
 
-DEFAULTS = PretrainingConfig(model="resnet50", epochs=100, batch_size=256, lr=0.05, weight_decay=1e-4, eval_every=5)
+# From random weights. A pretrained --model gets the gentler settings of `for_trained_weights`.
+DEFAULTS = PretrainingConfig(
+    model="resnet50",
+    scheme="ssql",
+    method="simsiam",
+    ssql=Synergy(weight_bits=(2, 3, 4, 5, 6, 7, 8), activation_bits=(4, 5, 6, 7, 8)),
+    epochs=100,
+    batch_size=256,
+    optimizer="sgd",
+    lr=0.05,
+    weight_decay=1e-4,
+    schedule="cosine",
+    predictor_width=512,
+    sync_batchnorm=True,
+    blur=True,
+    eval_every=5,
+)
 
 
 def paper_defaults(chosen: PretrainingConfig) -> PretrainingConfig:
@@ -19,5 +37,13 @@ def paper_defaults(chosen: PretrainingConfig) -> PretrainingConfig:
     )
 
 
+def main(config: PretrainingConfig) -> Result:
+    task = Pretraining(config)
+    method, options = config.make_method(), config.objective_options()
+    if config.is_ssql:
+        return task.train(SSQL(task.model, method, config.ssql, config.seed, **options))
+    return task.train(SelfSupervised(task.model, method, **options))
+
+
 if __name__ == "__main__":
-    run_recipe(pretrain, DEFAULTS, PRETRAINING_DEMO, defaults_for=paper_defaults)
+    run_recipe(main, DEFAULTS, PRETRAINING_DEMO, defaults_for=paper_defaults, fit_defaults=for_trained_weights)

@@ -6,9 +6,21 @@ accelerate launch recipes/ssql_linear.py --model runs/resnet18_cifar-ssql-1 --da
 from dataclasses import replace
 
 from fastbin.tasks.linear import LINEAR_DEMO, LinearConfig, linear_sweep
+from fastbin.tasks.sweep import SWEEP
 from fastbin.training import run_recipe
 
-DEFAULTS = LinearConfig()
+# The backbone is frozen and calibrated once. Each setting gets a float head, trained by cross-entropy.
+DEFAULTS = LinearConfig(
+    settings=SWEEP,
+    calibration_images=1024,
+    epochs=100,
+    batch_size=256,
+    optimizer="sgd",
+    lr=30.0,
+    weight_decay=0.0,
+    schedule="step",
+    milestones=(0.6, 0.8),
+)
 
 
 def paper_defaults(chosen: LinearConfig) -> LinearConfig:

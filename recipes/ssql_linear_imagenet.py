@@ -6,9 +6,20 @@ accelerate launch recipes/ssql_linear_imagenet.py --model runs/resnet50-ssql-1 -
 from dataclasses import replace
 
 from fastbin.tasks.linear import LINEAR_DEMO, LinearConfig, linear_sweep
+from fastbin.tasks.sweep import SWEEP
 from fastbin.training import run_recipe
 
-DEFAULTS = LinearConfig(epochs=90, batch_size=1024, optimizer="lars", lr=0.4, schedule="cosine")
+# The backbone is frozen and calibrated once. Each setting gets a float head, trained by cross-entropy.
+DEFAULTS = LinearConfig(
+    settings=SWEEP,
+    calibration_images=1024,
+    epochs=90,
+    batch_size=1024,
+    optimizer="lars",
+    lr=0.4,
+    weight_decay=0.0,
+    schedule="cosine",
+)
 
 
 def paper_defaults(chosen: LinearConfig) -> LinearConfig:

@@ -1,12 +1,14 @@
 """A frozen copy of a pretrained backbone, which keeps further pretraining from undoing what it knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastbin.models import full_precision
 from fastbin.objectives.ssql_methods import Views
@@ -35,3 +37,16 @@ class Anchor(nn.Module):
         mean = first.mean(0)
         moved = widened(torch.stack([torch.cat(each) for each in passes]))
         return 1 - F.cosine_similarity(moved - mean, first - mean, dim=-1).mean(1)
+
+
+@contextmanager
+def stored_statistics(model: nn.Module) -> Iterator[None]:
+    """Normalise as in evaluation. Statistics of augmented views would move the features before any weight moves."""
+    norms = [norm for norm in model.modules() if isinstance(norm, _BatchNorm) and norm.training]
+    for norm in norms:
+        norm.training = False
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.training = True

@@ -35,7 +35,7 @@ class CMIM(Supervised):
             if options.get("taps"):
                 raise FastbinError("The teacher form reads the final features: --cmim-taps needs --cmim-form pooled.")
             if self.teacher is None:
-                raise FastbinError("CMIM's teacher form needs a --teacher.")
+                raise FastbinError("CMIM's teacher form needs a --teacher: a saved run or a pretrained timm model.")
             options |= {"teacher": self.teacher.model, "teacher_example": self.teacher.adapt(example)}
         self.loss = CMIMLoss(model, example, form=form, weight=weight, train_heads=train_heads, **options)
         if self.mixup and (self.loss.bank or form == "teacher"):

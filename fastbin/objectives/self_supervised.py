@@ -18,7 +18,9 @@ class SelfSupervised(Objective):
     Args:
         method: A `Method`, or a loss that was built on one.
         constant_predictor_lr: Keep the predictor out of the schedule, as SimSiam's own code does.
-        head_lr_scale: The projector and the predictor learn this many times as fast as the backbone.
+        relative_lr: Multiply each backbone tensor's learning rate by its present root mean square. Pretrained
+            weights differ tenfold in size from one training recipe to another.
+        anchor: As for `SelfSupervisedLoss`, if `method` is not one already.
     """
 
     def __init__(
@@ -26,11 +28,17 @@ class SelfSupervised(Objective):
         model: nn.Module,
         method: Method | SelfSupervisedLoss,
         constant_predictor_lr: bool = False,
-        head_lr_scale: float = 1.0,
+        relative_lr: bool = False,
+        anchor: float = 0.0,
     ) -> None:
         super().__init__(model)
-        self.loss = SelfSupervisedLoss(model, method) if isinstance(method, Method) else method
-        self.constant_predictor_lr, self.head_lr_scale = constant_predictor_lr, head_lr_scale
+        self.loss = SelfSupervisedLoss(model, method, anchor=anchor) if isinstance(method, Method) else method
+        self.constant_predictor_lr = constant_predictor_lr
+        self._relative_rates = [
+            ParameterGroup([weight], lr_scale=weight.detach().square().mean().sqrt().clamp(0.01, 1).item())
+            for weight in model.parameters()
+            if relative_lr
+        ]
 
     def forward(self, batch: dict[str, Any]) -> tuple[Tensor, Scalars]:
         return self.loss.terms([Arguments((view,)) for view in batch["images"].chunk(2)])
@@ -44,10 +52,8 @@ class SelfSupervised(Objective):
         self.loss.update_average()
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        scale, predictor = self.head_lr_scale, list(self.loss.method.parameters())
-        groups = [ParameterGroup(predictor, scale, scheduled=not self.constant_predictor_lr)]
-        # A group of its own would change the order of the optimizer's state.
-        return groups if scale == 1 else [*groups, ParameterGroup(list(self.loss.projector.parameters()), scale)]
+        predictor = ParameterGroup(list(self.loss.method.parameters()), scheduled=not self.constant_predictor_lr)
+        return [predictor, *self._relative_rates]
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         nest_keys(state, prefix, "loss", self.loss)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -12,7 +13,7 @@ from fastbin.errors import FastbinError
 from fastbin.models import full_precision
 from fastbin.models.examples import Arguments, evaluating, tensors_in
 from fastbin.objectives import ranks
-from fastbin.objectives.anchor import Anchor
+from fastbin.objectives.anchor import Anchor, stored_statistics
 from fastbin.objectives.base import ModelLoss, Scalars
 from fastbin.objectives.ssql_methods import Method, Views, unit_length
 
@@ -52,7 +53,8 @@ class SelfSupervisedLoss(ModelLoss):
     Args:
         example: An input, which shows the width of the features. None takes that from a timm model.
         features: Maps the model's output to `(batch, features)`.
-        anchor: Weight of a term that holds the features near those of the model as it is now. 0 is off.
+        anchor: Weight of a term that holds the features near those of the model as it is now. Its
+            BatchNorm statistics then stay as they are. 0 is off.
     """
 
     variety: Tensor
@@ -119,7 +121,8 @@ class SelfSupervisedLoss(ModelLoss):
             features.append(self.features(view.call(self.model)))
             return self.projector(features[-1])
 
-        return self.method.embed(encode, views), features
+        with nullcontext() if self.anchor is None else stored_statistics(self.model):
+            return self.method.embed(encode, views), features
 
     def _targets(self, embeddings: Tensor, views: Views) -> Tensor:
         if self.averaged is None:

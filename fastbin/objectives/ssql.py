@@ -29,11 +29,11 @@ class SSQL(SelfSupervised):
         synergy: Synergy | None = None,
         seed: int = 0,
         constant_predictor_lr: bool = False,
-        head_lr_scale: float = 1.0,
+        relative_lr: bool = False,
         anchor: float = 0.0,
     ) -> None:
         loss = SSQLLoss(model, method=method, synergy=synergy, anchor=anchor, seed=seed)
-        super().__init__(model, loss, constant_predictor_lr, head_lr_scale)
+        super().__init__(model, loss, constant_predictor_lr, relative_lr)
         self.seed = seed
 
     def start_step(self, step: int, steps: int) -> None:

@@ -25,6 +25,7 @@ class FinetuneConfig(SweepConfig, ClassificationConfig):
 
 
 def finetune_sweep(config: FinetuneConfig) -> Result:
+    """A whole run: fine-tune, calibrate, and score every setting."""
     task = Classification(config, augmentation=evaluation_augmentation)
     if config.label_fraction < 1 and task.knows_classes:
         task.model.reset_classifier(len(task.dataset.classes))  # type: ignore[operator]
@@ -40,8 +41,7 @@ def finetune_sweep(config: FinetuneConfig) -> Result:
     result = task.train(objective, final_evaluate=score_sweep)
 
     def publish() -> None:
-        for setting, path in sweeps[-1].model_files(result.folder).items():
-            sweeps[-1].save(setting, path, task.metadata)
+        sweeps[-1].save_any_width(result.folder, {}, task.metadata)
         report_sweeps(result.folder, {"fine-tuned": result.metrics["sweep"]})
 
     on_main(publish)

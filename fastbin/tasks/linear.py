@@ -14,6 +14,7 @@ from fastbin.data.splits import SMALL_SIDE
 from fastbin.errors import FastbinError
 from fastbin.objectives.base import Objective, Scalars
 from fastbin.objectives.self_supervised_loss import feature_count
+from fastbin.tasks.any_width import Head
 from fastbin.tasks.outputs import Outputs, ShuffledOutputs, plain_batches
 from fastbin.tasks.sweep import Sweep, SweepConfig, report_sweeps
 from fastbin.training import Result, on_main, train
@@ -82,10 +83,10 @@ class Heads(nn.Module):
             return torch.einsum("bsf,scf->bsc", (features - self.mean) / self.deviation, weights) + biases
 
     @torch.no_grad()
-    def write_into(self, classifier: Any, place: int) -> None:
+    def head(self, place: int, classifier: Any) -> Head:
+        """The state that makes `classifier` the head of one setting, with the standardisation folded in."""
         weight = self.weights[place] / self.deviation[place]
-        classifier.weight.copy_(weight.view_as(classifier.weight))
-        classifier.bias.copy_(self.biases[place] - weight @ self.mean[place])
+        return {"weight": weight.view_as(classifier.weight), "bias": self.biases[place] - weight @ self.mean[place]}
 
 
 class LinearProbes(Objective):
@@ -113,14 +114,18 @@ class LinearProbes(Objective):
         return loss, {"top1": 100 * (logits[:, 0].argmax(1) == labels).mean(dtype=torch.float32)}
 
     def save(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        self.save_setting(self.sweep.names[0], path, metadata)
+        first = self.sweep.names[0]
+        _classifier(self.sweep.model).load_state_dict(self.heads()[first])
+        self.sweep.save(first, path, metadata)
 
-    def save_setting(self, setting: str, path: Path, metadata: Mapping[str, Any]) -> None:
-        self.model.write_into(_classifier(self.sweep.model), self.sweep.names.index(setting))
-        self.sweep.save(setting, path, metadata)
+    def heads(self) -> dict[str, Head]:
+        """Each setting's classifier."""
+        classifier = _classifier(self.sweep.model)
+        return {setting: self.model.head(place, classifier) for place, setting in enumerate(self.sweep.names)}
 
 
 def linear_sweep(config: LinearConfig) -> Result:
+    """A whole run: calibrate the backbone, train a head for each setting, and score them."""
     task = ImageTask(config)
     data = task.dataset
     assert data.val is not None
@@ -143,8 +148,7 @@ def linear_sweep(config: LinearConfig) -> Result:
     result = train(config, probes, batches, lambda: sweep.score(probes.logits, val_batches), task.metadata)
 
     def publish() -> None:
-        for setting, path in sweep.model_files(result.folder).items():
-            probes.save_setting(setting, path, task.metadata)
+        sweep.save_any_width(result.folder, probes.heads(), task.metadata)
         report_sweeps(result.folder, {"linear": result.metrics["sweep"]})
 
     on_main(publish)

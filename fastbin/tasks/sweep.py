@@ -19,28 +19,17 @@ from fastbin.layers import batched_weights
 from fastbin.models import full_precision, open_model, quantize, save, set_bits
 from fastbin.models.conversion.convert import plan_of
 from fastbin.objectives.ssql_loss import ssql_scheme
-from fastbin.schemes import get_scheme
+from fastbin.tasks.any_width import ANY_WIDTH, Head, bits_of, save_any_width
 from fastbin.tasks.outputs import Outputs, plain_batches
 from fastbin.training.accuracy import evaluate_classifier
-from fastbin.training.folder import write_file
+from fastbin.training.folder import reporting_write_errors, write_file
 from fastbin.training.image_task import ImageConfig, ImageTask
 
 SWEEP = ("float", "w8a8", "w6a6", "w5a5", "w4a4", "w3a3", "w2a8", "w2a4")
 CALIBRATION_IMAGES = 1024
-TABLE, PLOT, MODELS = "sweep.md", "sweep.png", "models"
+TABLE, PLOT = "sweep.md", "sweep.png"
 
 Scores = dict[str, dict[str, Any]]
-
-
-def bits_of(setting: str) -> tuple[int, int] | None:
-    """The weight and activation bits of a setting such as w4a4 or 4w4a. None for float."""
-    scheme = get_scheme(setting)
-    if scheme.is_float:
-        return None
-    weight, activation = scheme.weight, scheme.activation
-    if weight is None or activation is None or (weight.kind, activation.kind) != ("minmax", "minmax"):
-        raise FastbinError(f"A sweep takes float and wNaM with N and M from 1 to 8, not {setting!r}.")
-    return weight.bits, activation.bits
 
 
 def setting_names(settings: Sequence[str]) -> tuple[str, ...]:
@@ -125,9 +114,11 @@ class Sweep:
         curves = {f"top1_{setting}": scores[setting]["top1"] for setting in self.names[1:]}
         return scores[self.names[0]] | curves | {"sweep": scores}
 
-    def model_files(self, run: Path) -> dict[str, Path]:
-        """Where a run keeps the model of each quantized setting."""
-        return {setting: run / MODELS / f"{setting}.safetensors" for setting in self.names if setting != "float"}
+    def save_any_width(self, run: Path, heads: Mapping[str, Head], metadata: Mapping[str, Any]) -> None:
+        """Write the run's one file for every width, if the model has widths to choose."""
+        if self.adjustable:
+            with reporting_write_errors(run / ANY_WIDTH):
+                save_any_width(self.model, heads, run / ANY_WIDTH, metadata)
 
     def save(self, setting: str, path: Path, metadata: Mapping[str, Any]) -> None:
         """Write a file that `fastbin.load` turns into the model at this setting."""

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fastbin.data import Augmentation, Preprocessing
 from fastbin.errors import FastbinError
 from fastbin.objectives.base import Objective
@@ -32,6 +35,7 @@ class ClassificationConfig(ImageConfig):
     """Train a classifier."""
 
     label_smoothing: float = 0.0
+    """Share of each label that is spread over all classes."""
     mixup: float = 0.0
     """Blend pairs of images in proportions from Beta(mixup, mixup). 0 is off."""
     ema: float = 0.0
@@ -39,6 +43,7 @@ class ClassificationConfig(ImageConfig):
     teacher: str | None = None
     """A pretrained timm model or a saved run to distil from."""
     distill_weight: float = 1.0
+    """Weight of the distillation from a --teacher."""
     label_weight: float = 1.0
     """Weight of the cross-entropy. 0 learns from the teacher alone."""
     temperature: float = 4.0
@@ -90,12 +95,18 @@ class Classification(ImageTask):
         self.batches = self.train_batches(augmentation(self) if callable(augmentation) else augmentation)
         self.val_batches = self.eval_batches(self.dataset.val)
 
+    @property
+    def example(self) -> Tensor:
+        """A batch of two blank images, `(2, 3, size, size)`."""
+        return torch.zeros(2, 3, self.preprocessing.size, self.preprocessing.size)
+
     def supervised_options(self) -> dict[str, Any]:
         """The keyword arguments of `Supervised`, for it or a subclass."""
         names = ("label_smoothing", "mixup", "ema", "label_weight", "distill_weight", "temperature")
         return {"teacher": self.teacher} | {name: getattr(self.config, name) for name in names}
 
     def train(self, objective: Objective | None = None, final_evaluate: Evaluate | None = None) -> Result:
+        """Run `objective`, by default `Supervised`, and score its model on the validation split."""
         chosen = Supervised(self.model, **self.supervised_options()) if objective is None else objective
         return train(
             self.config,

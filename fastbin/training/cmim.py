@@ -1,37 +1,28 @@
-"""What the CMIM recipes share: their flags, their presets and the run."""
+"""The flags and presets of the CMIM recipes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
-
-from fastbin.errors import FastbinError
-from fastbin.objectives.cmim import CMIM
-from fastbin.objectives.cmim_loss import Form, LeaveOut
+from fastbin.data.splits import Dataset
+from fastbin.objectives.cmim_loss import TEACHER_WEIGHT, WEIGHT, Form, LeaveOut
 from fastbin.ops.critic import MAX_KERNEL_FEATURES, CriticForm
-from fastbin.training.classification import DIGITS_DEMO, Classification, ClassificationConfig
-from fastbin.training.loop import Result
-from fastbin.training.processes import say
-from fastbin.training.recipe import run_recipe
+from fastbin.training.classification import ClassificationConfig
 
 # On held-out images, the released code's settings beat the teacher-free form's cautious ones by several points.
-TEACHER_FORM: dict[str, Any] = {"cmim_weight": 3.2, "cmim_warmup": 0.0, "cmim_train_heads": False}
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {
-        "cmim_form": "pooled",
-        "cmim_warmup": 0.0,
-        "cmim_taps": ("*",),
-        "cmim_leave_out": "image",
-        "cmim_bank_size": None,
-    },
-    "released": {
-        **TEACHER_FORM,
-        "cmim_form": "teacher",
-        "cmim_negatives": 4096,
-        "cmim_bank_size": None,
-        "distill_weight": 0.0,
-    },
+TEACHER_FORM: dict[str, Any] = {"cmim_weight": TEACHER_WEIGHT, "cmim_warmup": 0.0, "cmim_train_heads": False}
+PAPER: dict[str, Any] = {
+    "cmim_form": "pooled",
+    "cmim_warmup": 0.0,
+    "cmim_taps": ("*",),
+    "cmim_leave_out": "image",
+    "cmim_bank_size": None,
+}
+RELEASED = TEACHER_FORM | {
+    "cmim_form": "teacher",
+    "cmim_negatives": 4096,
+    "cmim_bank_size": None,
+    "distill_weight": 0.0,
 }
 
 
@@ -41,7 +32,7 @@ class CmimConfig(ClassificationConfig):
 
     preset: Literal["paper", "released"] | None = None
     """Start from the paper's CMIM settings, or from those of its released code, which needs a --teacher."""
-    cmim_weight: float = 0.1
+    cmim_weight: float = WEIGHT
     """Weight of the contrastive loss. 0 trains the plain scheme. The teacher form starts from 3.2."""
     cmim_warmup: float = 0.5
     """Share of the run over which that weight rises from 0."""
@@ -80,33 +71,24 @@ class CmimConfig(ClassificationConfig):
     def form(self) -> Form:
         return self.cmim_form or ("teacher" if self.teacher else "pooled")
 
-
-def train_cmim(config: CmimConfig) -> Result:
-    if config.form == "teacher" and config.cmim_weight and not config.teacher:
-        raise FastbinError("CMIM's teacher form needs a --teacher: a saved run or a pretrained timm model.")
-    task = Classification(config)
-    if config.cmim_weight == 0:
-        return task.train()
-    images, size = len(task.dataset.train), task.preprocessing.size
-    options = {name[5:]: value for name, value in asdict(config).items() if name.startswith("cmim_")}
-    options["form"] = config.form
-    options["bank_size"] = images if config.cmim_bank_size is None else min(config.cmim_bank_size, images)
-    objective = CMIM(task.model, torch.zeros(2, 3, size, size), **options, **task.supervised_options())
-    say(str(objective.loss))
-    return task.train(objective)
+    def cmim_options(self, dataset: Dataset) -> dict[str, Any]:
+        """The keyword arguments of `CMIMLoss`. A bank has no more rows than the data set has training images."""
+        images = len(dataset.train)
+        options = {name.removeprefix("cmim_"): value for name, value in vars(self).items() if name.startswith("cmim_")}
+        rows = images if self.cmim_bank_size is None else min(self.cmim_bank_size, images)
+        return options | {"form": self.form, "bank_size": rows}
 
 
-def run_cmim_recipe(
-    defaults: CmimConfig,
-    paper_weight: float,
-    demo: Mapping[str, Any] = DIGITS_DEMO,
-    args: Sequence[str] | None = None,
-) -> None:
-    """`run_recipe`, where --preset and the teacher form change the defaults, which other flags still override."""
+def with_presets(defaults: CmimConfig, paper: Mapping[str, Any]) -> Callable[[CmimConfig], CmimConfig]:
+    """`run_recipe`'s `defaults_for`: --preset and the teacher form change the defaults.
+
+    `paper` holds what --preset paper sets in this recipe alone.
+    """
+    presets = {"paper": PAPER | dict(paper), "released": RELEASED}
 
     def defaults_for(chosen: CmimConfig) -> CmimConfig:
-        if chosen.preset is None:
-            return replace(defaults, **TEACHER_FORM) if chosen.form == "teacher" else defaults
-        return replace(replace(defaults, cmim_weight=paper_weight), **PRESETS[chosen.preset])
+        if chosen.preset is not None:
+            return replace(defaults, **presets[chosen.preset])
+        return replace(defaults, **TEACHER_FORM) if chosen.form == "teacher" else defaults
 
-    run_recipe(train_cmim, defaults, demo, args, defaults_for=defaults_for)
+    return defaults_for

@@ -34,11 +34,13 @@ class TrainConfig:
     image_size: int | None = None
     """Side of the input in pixels. None suits the data and the model."""
     optimizer: OptimizerName = "sgd"
+    """adamw decays the weights apart from the gradient; lars suits large batches."""
     lr: float = 0.1
     """Peak learning rate."""
     momentum: float = 0.9
     """For sgd and lars."""
     weight_decay: float = 1e-4
+    """On all parameters but learned steps, clipping levels and gates."""
     decay_vectors: bool = True
     """Apply weight decay to biases and normalisation gains too."""
     schedule: Schedule = "cosine"
@@ -64,6 +66,7 @@ class TrainConfig:
     find_unused_parameters: bool = False
     """With several processes, allow parameters that get no gradient."""
     seed: int = 0
+    """Of the first weights, the data order and all random draws."""
     workers: int | None = None
     """Data workers in each process. None suits the machine."""
     max_steps: int | None = None

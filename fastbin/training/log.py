@@ -28,9 +28,11 @@ def numbers_in(metrics: dict[str, Any]) -> dict[str, float]:
 
 
 def described(metrics: dict[str, Any]) -> str:
+    """The numbers on one line. A top-5 of 100, as any model has with five classes, says nothing."""
     return ", ".join(
         f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
         for name, value in numbers_in(metrics).items()
+        if (name, value) != ("top5", 100)
     )
 
 

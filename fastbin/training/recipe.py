@@ -16,6 +16,7 @@ from fastbin.errors import FastbinError
 from fastbin.ops.backend import use_backend, uses_kernels
 from fastbin.training.config import TrainConfig
 from fastbin.training.folder import CHECKPOINT, check_output, saved_config
+from fastbin.training.help import show_help
 from fastbin.training.log import check_trackers
 from fastbin.training.processes import create_accelerator, on_main, reseed
 
@@ -56,13 +57,21 @@ def run_recipe(
     demo: Mapping[str, Any] | None = None,
     args: Sequence[str] | None = None,
     defaults_for: Callable[[Config], Config] | None = None,
+    fit_defaults: Callable[[Config, Config], Config] | None = None,
 ) -> None:
     """Call `main` with the command line's config, and end on a FastbinError with its message alone.
 
-    Without --data, the fields in `demo` take the place of the defaults; flags still have the last word.
-    `defaults_for` is for defaults that follow other flags: it maps a first reading of them to new defaults.
+    Flags have the last word over `defaults`, which the next three change in this order.
+
+    Args:
+        defaults_for: Maps a first reading of the flags to new defaults.
+        demo: Fields that take the place of the defaults when there is no --data.
+        fit_defaults: Maps the defaults so far, and the config that they give, to defaults that suit the data.
+        args: The command line, if not the process's own.
     """
     is_first = os.environ.get("RANK", "0") == "0"
+    if {"-h", "--help"} & set(sys.argv[1:] if args is None else args):
+        show_help(defaults, is_first)
 
     def parse(default: Config) -> Config:
         try:
@@ -74,7 +83,7 @@ def run_recipe(
                 cause = cause.__context__
         if cause:
             raise cause
-        # Aloud this time: it is --help, or a flag that tyro cannot read.
+        # Aloud this time: it is a flag that tyro cannot read.
         return tyro.cli(type(default), default=default, args=args, console_outputs=is_first)
 
     try:
@@ -87,6 +96,9 @@ def run_recipe(
             config = parse(defaults)
             if is_first:
                 print("No --data given: running a short demonstration on scikit-learn's digits.", flush=True)
+        if fit_defaults is not None:
+            defaults = fit_defaults(defaults, config)
+            config = parse(defaults)
         if config.resume and config.output and (config.output / CHECKPOINT).exists():
             config = parse(defaults.continuing(saved_config(config.output)))
         with use_backend(config.backend):

@@ -19,11 +19,13 @@ from fastbin.data import Preprocessing, eval_batches, open_dataset
 from fastbin.layers import quantized_layers
 from fastbin.objectives.ssql import Synergy
 from fastbin.recipes import qat, ssql_cifar, ssql_imagenet, ssql_linear_imagenet, ssql_lsq
+from fastbin.recipes.ssql_cifar import main as pretrain
 from fastbin.tasks import linear as linear_module
+from fastbin.tasks.any_width import ANY_WIDTH, load_at_width
 from fastbin.tasks.finetune import FinetuneConfig, finetune_sweep
 from fastbin.tasks.linear import LINEAR_DEMO, LinearConfig, linear_sweep
 from fastbin.tasks.monitor import KnnMonitor
-from fastbin.tasks.pretraining import PRETRAINING_DEMO, Pretraining, PretrainingConfig, pretrain
+from fastbin.tasks.pretraining import PRETRAINING_DEMO, Pretraining, PretrainingConfig, for_trained_weights
 from fastbin.tasks.sweep import SWEEP, setting_names, sweep_table
 from fastbin.tasks.transfer import PAPER_SETS, TransferConfig, transfer
 from fastbin.training import run_recipe
@@ -48,8 +50,8 @@ def linear_config(run, output, **changes):
     return LinearConfig(**LINEAR_DEMO | SMALL | {"model": str(run), "output": output, "epochs": 1} | changes)
 
 
-def score_file(path):
-    model = fastbin.load(path).eval()
+def score_file(path, setting=None):
+    model = load_at_width(path, setting) if setting else fastbin.load(path)
     batches = eval_batches(open_dataset(val_limit=60).val, Preprocessing.for_model(model), batch_size=32)
     return evaluate_classifier(model.to(memory_format=torch.channels_last), batches)
 
@@ -71,6 +73,48 @@ def test_pretraining_reports_knn_and_saves_a_calibrated_model_at_8_bits(tmp_path
     assert all(layer.input_quantizer.range.is_calibrated for layer in layers if layer.input_quantizer)
     rows = [json.loads(line) for line in (pretrained.folder / "metrics.jsonl").read_text().splitlines()]
     assert {"spread", "directions", "quantized_loss", "float_loss"} <= rows[0].keys()
+
+
+@pytest.mark.parametrize(
+    ("initialization", "scheme"), [("released", "ssql"), ("released", "lsq-w4a4"), ("timm", "ssql")]
+)
+def test_random_weights_are_uniform_as_in_the_released_code(initialization, scheme):
+    layer = Pretraining(replace(PRETRAINING, initialization=initialization, scheme=scheme)).model.layer3[1].conv1
+    assert (layer.weight.abs().max() <= layer.weight[0].numel() ** -0.5) == (initialization == "released")
+    assert isinstance(layer, fastbin.QuantConv2d) == (scheme != "ssql")
+
+
+def from_trained_weights(run, flags):
+    results = []
+    args = f"--model {run} --limit 128 --val-limit 60 --workers 0 {flags}".split()
+    run_recipe(
+        lambda config: results.append(pretrain(config)),
+        ssql_cifar.DEFAULTS,
+        PRETRAINING_DEMO,
+        args,
+        fit_defaults=for_trained_weights,
+    )
+    return results[0]
+
+
+def test_trained_weights_get_settings_that_fit_the_data_and_keep_their_features(pretrained, tmp_path):
+    result = from_trained_weights(pretrained.folder, f"--max-steps 4 --output {tmp_path}")
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert [config[name] for name in ("batch_size", "epochs", "optimizer", "lr")] == [32, 30, "adam", 1e-3]
+    before, after = fastbin.load(pretrained.folder), fastbin.load(tmp_path)
+    assert after.bn1.running_mean.equal(before.bn1.running_mean)
+    assert not after.conv1.weight.equal(before.conv1.weight)
+    assert result.metrics["top1"] >= result.metrics["start_top1"] - 5
+
+
+def test_a_run_that_spoils_trained_weights_says_so_and_goes_back(pretrained, tmp_path, capsys):
+    spoiling = "--anchor 0 --no-relative-lr --lr 0.5 --warmup-epochs 0 --max-steps 3"
+    result = from_trained_weights(pretrained.folder, f"{spoiling} --output {tmp_path}")
+    assert result.metrics["kept_share"] < 1
+    assert "the saved model keeps" in capsys.readouterr().out
+    trained = torch.load(tmp_path / "checkpoint.pt")["objective"]["model.conv1.weight"]
+    expected = fastbin.load(pretrained.folder).conv1.weight.lerp(trained, result.metrics["kept_share"])
+    torch.testing.assert_close(fastbin.load(tmp_path).conv1.weight, expected)
 
 
 def test_the_backbone_loads_into_plain_timm(pretrained):
@@ -130,8 +174,17 @@ def test_the_linear_sweep_writes_its_table_plot_and_models(linear):
     assert f"{sweep['w2a4']['top1']:.2f} |\n" in (linear.folder / "sweep.md").read_text()
     assert Image.open(linear.folder / "sweep.png").width > 100
     assert not quantized_layers(fastbin.load(linear.folder))
-    for setting, file in [("float", "model.safetensors"), ("w3a3", "models/w3a3.safetensors")]:
-        assert score_file(linear.folder / file) == pytest.approx(sweep[setting], rel=1e-4)
+    assert score_file(linear.folder) == pytest.approx(sweep["float"], rel=1e-4)
+
+
+def test_one_file_is_the_classifier_at_every_width(linear, tmp_path):
+    sweep, file = linear.metrics["sweep"], shutil.copy(linear.folder / ANY_WIDTH, tmp_path)
+    for setting in ("float", "w4a4", "w3a3", "w2a8"):
+        assert score_file(file, setting) == pytest.approx(sweep[setting], rel=1e-4)
+    assert score_file(file) == pytest.approx(sweep["w8a8"], rel=1e-4)
+    unswept, nearest = load_at_width(file, "w4a5"), load_at_width(file, "w4a4")
+    assert unswept.layer2[0].conv2.input_quantizer.bits == 5
+    assert any(unswept.fc.weight.equal(other.fc.weight) for other in (nearest, load_at_width(file, "w5a5")))
 
 
 def test_the_float_head_scores_as_scikit_learns(pretrained, linear):
@@ -185,7 +238,7 @@ def test_fine_tuning_starts_from_the_linear_head_and_ends_in_a_sweep(linear, tmp
     assert sweep["float"]["top1"] > 30  # four steps would not get there without the linear run's head
     assert not torch.equal(fastbin.load(tmp_path).conv1.weight, fastbin.load(linear.folder).conv1.weight)
     assert score_file(tmp_path) == pytest.approx(sweep["float"], rel=1e-4)
-    assert score_file(tmp_path / "models/w4a4.safetensors") == pytest.approx(sweep["w4a4"], rel=1e-4)
+    assert score_file(tmp_path, "w4a4") == pytest.approx(sweep["w4a4"], rel=1e-4)
 
 
 def test_lsq_starts_from_the_linear_run(linear, tmp_path):

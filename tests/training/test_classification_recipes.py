@@ -192,7 +192,7 @@ def test_bbg_learns_the_digits(tmp_path):
 def test_bbgs_switches_each_change_the_network():
     def built(**switches):
         torch.manual_seed(0)
-        return fastbin.create_model("resnet20_cifar", bbg_imagenet.chosen_scheme(replace(BBG, **switches)))
+        return fastbin.create_model("resnet20_cifar", replace(BBG, **switches).switched_scheme())
 
     def gates(model):
         return sum("gate" in name for name, _ in model.named_parameters())

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fastbin.errors import FastbinError
+from fastbin.recipes import ssql_cifar
 from fastbin.training import log, run_recipe, window
 from fastbin.training.folder import claim_folder
 from tests.training.children import exit_code, spawn, wait_until
@@ -168,6 +170,25 @@ def test_the_parser_still_shows_its_help_and_its_own_errors(flags, shown, capsys
     with pytest.raises(SystemExit):
         run_recipe(train_toy, ToyConfig(), args=flags.split())
     assert shown in "".join(capsys.readouterr())
+
+
+def test_help_groups_every_flag_with_the_main_ones_first(capsys):
+    with pytest.raises(SystemExit):
+        run_recipe(train_toy, ssql_cifar.DEFAULTS, args=["--help"])
+    shown = capsys.readouterr().out
+    flags = re.findall(r"^\W+ --([\w.-]+)", shown, re.MULTILINE)
+    names = {name.replace("_", "-") for name in vars(ssql_cifar.DEFAULTS)}
+    assert {flag.partition(".")[0] for flag in flags} == names
+    assert flags[:3] == ["data", "model", "scheme"]
+    assert shown.index("--ssql.weight-bits") < shown.index("optimizer options") < shown.index("--momentum")
+
+
+def test_a_field_that_an_older_config_lacks_means_what_that_run_did():
+    saved = ssql_cifar.DEFAULTS.to_json()
+    del saved["initialization"], saved["anchor"]
+    assert ssql_cifar.DEFAULTS.differences(saved) == ["--initialization was timm, is now released"]
+    assert replace(ssql_cifar.DEFAULTS, lr=9.0).continuing(saved).differences(saved) == []
+    assert replace(ssql_cifar.DEFAULTS, lr=9.0).continuing(ssql_cifar.DEFAULTS.to_json()).lr == 9
 
 
 def test_a_path_spelt_another_way_is_the_same_setting(tmp_path, monkeypatch):
