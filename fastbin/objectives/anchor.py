@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fastbin.layers.derived import safe_copy
 from fastbin.models import full_precision
 from fastbin.objectives.ssql_methods import Views
 from fastbin.ops.backend import widened
@@ -20,7 +20,7 @@ class Anchor(nn.Module):
 
     def __init__(self, model: nn.Module, weight: float) -> None:
         super().__init__()
-        self.model = deepcopy(model).requires_grad_(False).eval()
+        self.model = safe_copy(model).requires_grad_(False).eval()
         self.weight = weight
 
     def train(self, mode: bool = True) -> Self:

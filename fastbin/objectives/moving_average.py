@@ -1,12 +1,13 @@
 """An exponential moving average of a model."""
 
 from collections import defaultdict
-from copy import deepcopy
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+
+from fastbin.layers.derived import safe_copy
 
 
 class MovingAverage(nn.Module):
@@ -20,7 +21,7 @@ class MovingAverage(nn.Module):
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         super().__init__()
-        self.model = deepcopy(model).requires_grad_(False).eval()
+        self.model = safe_copy(model).requires_grad_(False).eval()
         self.decay = decay
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
 

@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
+from fastbin.layers.derived import safe_copy
 from fastbin.models import full_precision
 from fastbin.models.examples import Arguments, evaluating, tensors_in
 from fastbin.objectives import ranks
@@ -72,7 +72,7 @@ class SelfSupervisedLoss(ModelLoss):
         self.projector = method.make_projector(self._width(example))
         self.averaged = None
         if method.momentum is not None:
-            self.averaged = deepcopy(nn.Sequential(model, self.projector)).requires_grad_(False)
+            self.averaged = safe_copy(nn.Sequential(model, self.projector)).requires_grad_(False)
         self.anchor = Anchor(model, anchor) if anchor else None
         self.register_buffer("variety", torch.tensor([1.0, WATCHED_ROWS]), persistent=False)
 

@@ -1,7 +1,7 @@
 """Synergistic self-supervised and quantization learning (SSQL, arXiv 2207.05432), as a loss for any loop."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +14,12 @@ from fastbin.errors import FastbinError, unknown_choice
 from fastbin.layers import batched_weights, quantize_layer
 from fastbin.models import frozen_ranges, full_precision, observe_ranges, quantize, set_bits
 from fastbin.models.conversion.convert import plan_of
-from fastbin.models.examples import arguments_of, unwrapped
+from fastbin.models.examples import Arguments, arguments_of, unwrapped
+from fastbin.models.precision import modules_of
 from fastbin.objectives.base import Scalars
 from fastbin.objectives.self_supervised_loss import SelfSupervisedLoss, pooled_features
 from fastbin.objectives.ssql_methods import METHODS, Method, Views
+from fastbin.quantizers import Quantizer
 from fastbin.schemes import Scheme, get_scheme
 
 RESTING_BITS = 8
@@ -71,7 +73,7 @@ class SSQLLoss(SelfSupervisedLoss):
         loss = ssql(first_view, second_view)
 
     It converts a float model in place, and runs it itself: in float, which sets the activation ranges, and
-    then at bit widths that it draws for each call. Between calls the model is at 8 bits. The loss holds its
+    then at bit widths that it draws for each call. Between calls the model stays at 8 bits. The loss holds its
     heads, queue and averaged encoder, and not the model: give `ssql.parameters()` to the optimizer too.
 
     Args:
@@ -112,12 +114,14 @@ class SSQLLoss(SelfSupervisedLoss):
             raise FastbinError("SSQLLoss needs an `example`, unless the model is timm's with num_classes=0.")
         synergy = synergy or Synergy()
         scheme = ssql_scheme(synergy.scale_gradient)
-        inputs = None if example is None else arguments_of(model, example, labelled=True).to(model)
+        with full_precision(model):
+            reading = None if example is None else arguments_of(model, example, labelled=True)
+        inputs = reading and reading.to(model)
         if not plan_of(model).layers:
             quantize(model, scheme, inputs)
         set_bits(model, RESTING_BITS, RESTING_BITS)
         super().__init__(model, method, inputs, features, anchor)
-        self.synergy = synergy
+        self.synergy, self._picks = synergy, reading and _Picks.between(example, reading)
         self.scalars: Scalars = {}
         for projector in [self.projector] if self.averaged is None else [self.projector, self.averaged[1]]:
             for layer in projector.children():
@@ -134,18 +138,15 @@ class SSQLLoss(SelfSupervisedLoss):
         In training mode a call also moves the averaged encoder and the queue. In evaluation it changes nothing.
         """
         self._check_model()
-        views = [arguments_of(self.model, view, labelled=True) for view in (first, second)]
+        views = [self._arguments(view) for view in (first, second)]
         if views[0].batch_size != views[1].batch_size:
             raise FastbinError(f"The views must be of the same images, not {[view.batch_size for view in views]}.")
-        self.set_bits(*self.draws[self.calls % _DRAWS].flatten())
-        if self.training:
-            self.calls += 1
-            self.update_average()
-        try:
-            with batched_weights(self.model):
-                loss, scalars = self.terms(views)
-        finally:
-            self.set_bits(RESTING_BITS, RESTING_BITS)
+        with _scratch_bits(self.model, self), batched_weights(self.model):
+            self.set_bits(*self.draws[self.calls % _DRAWS].flatten())
+            if self.training:
+                self.calls += 1
+                self.update_average()
+            loss, scalars = self.terms(views)
         self.scalars = {name: value.detach() for name, value in scalars.items()}
         return loss
 
@@ -182,12 +183,58 @@ class SSQLLoss(SelfSupervisedLoss):
         self._remember(float_targets)
         return self._anchored(loss, scalars, views, passes)
 
+    def _arguments(self, view: Any) -> Arguments:
+        if self._picks and isinstance(view, self._picks.container):
+            return self._picks.of(view)
+        with full_precision(self.model):
+            return arguments_of(self.model, view, labelled=True)
+
     def _check_model(self) -> None:
         for part in self.model.modules():
             if part is self:
                 raise FastbinError("SSQLLoss cannot be a part of its own model. Put both in another module.")
             if getattr(part, "grad_checkpointing", False) or getattr(part, "gradient_checkpointing", False):
                 raise FastbinError("Turn gradient checkpointing off: it would repeat SSQL's passes at other widths.")
+
+
+@dataclass(frozen=True)
+class _Picks:
+    """Which entries of a batch are the model's arguments. Finding that out anew may cost a forward pass."""
+
+    container: Any
+    positional: list[Any] | None
+    """None if the batch is itself the one argument."""
+    named: list[str]
+
+    @staticmethod
+    def between(example: Any, reading: Arguments) -> "_Picks | None":
+        if not isinstance(example, Mapping | tuple | list):
+            return None
+        is_mapping = isinstance(example, Mapping)
+        places = {id(entry): place for place, entry in (example.items() if is_mapping else enumerate(example))}  # type: ignore[union-attr]
+        if not all(id(entry) in places for entry in reading.args):
+            return _Picks(Mapping if is_mapping else tuple | list, None, [])
+        if is_mapping:
+            return _Picks(Mapping, [places[id(entry)] for entry in reading.args], list(reading.kwargs))
+        return _Picks(tuple | list, list(range(len(reading.args))), [])
+
+    def of(self, batch: Any) -> Arguments:
+        if self.positional is None:
+            return Arguments((dict(batch) if isinstance(batch, Mapping) else batch,))
+        return Arguments(tuple(batch[place] for place in self.positional), {name: batch[name] for name in self.named})
+
+
+@contextmanager
+def _scratch_bits(*models: nn.Module) -> Iterator[None]:
+    """Widths that are set inside go into copies, which the backward pass keeps after the model has its own back."""
+    own = {each: each.bits for model in models for each in modules_of(model, Quantizer) if each.adjustable}
+    for quantizer, bits in own.items():
+        quantizer.bits = bits.clone()
+    try:
+        yield
+    finally:
+        for quantizer, bits in own.items():
+            quantizer.bits = bits
 
 
 def _gradients(wanted: bool) -> torch.set_grad_enabled:

@@ -9,7 +9,7 @@ from safetensors.torch import save
 from timm.models import ResNet
 from torch import nn
 
-from fastbin.data import open_dataset
+from fastbin.data import notices, open_dataset
 from fastbin.data.two_views import two_views
 from fastbin.errors import FastbinError
 from fastbin.models import open_model, quantize
@@ -135,7 +135,11 @@ def for_trained_weights(defaults: PretrainingConfig, chosen: PretrainingConfig) 
     """`run_recipe`'s `fit_defaults`. The paper's settings are for random weights, and would undo trained ones."""
     if not has_weights(chosen.model):
         return defaults
-    data = open_dataset(chosen.data, limit=chosen.limit, held_out=chosen.held_out, need_labels=False)
+    notices.logger.disabled = True  # the run opens the data again, and says it all then
+    try:
+        data = open_dataset(chosen.data, limit=chosen.limit, held_out=chosen.held_out, need_labels=False)
+    finally:
+        notices.logger.disabled = False
     images = max(round(len(data.train) * chosen.label_fraction), 1)
     batch_size = 32 if images < 2048 else 64 if images < 32_768 else 256
     in_force = batch_size if chosen.batch_size == defaults.batch_size else chosen.batch_size

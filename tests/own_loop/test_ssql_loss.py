@@ -55,6 +55,15 @@ def test_any_inputs_and_outputs(method):
     assert ssql.scalars["quantized_loss"] != ssql.scalars["float_loss"]
 
 
+@pytest.mark.parametrize("form", [dict, lambda view: tuple(view.values()), lambda view: list(view.values())])
+def test_a_call_makes_four_passes_whatever_form_the_views_have(form):
+    model, passes = Masked(), []
+    ssql = deepcopy(SSQLLoss(model, form(masked_view(2)), METHODS["simclr"]()))
+    ssql.model.register_forward_hook(lambda *_: passes.append(1))
+    ssql(form(masked_view()), form(masked_view()))
+    assert len(passes) == 4
+
+
 def test_evaluation_changes_nothing():
     model = one_block()
     both = nn.ModuleList([model, SSQLLoss(model, method=METHODS["moco"]())])
