@@ -1,4 +1,4 @@
-"""Convert one small model of every timm family, check it, and write the table of docs/support.md.
+"""Convert one small model of every timm family, check it, and write the table of bench/model_support.md.
 
     python -m bench.model_support
 
@@ -44,9 +44,9 @@ random weights, and run on two crops of photographs. The checks: a finite gradie
 weight, every binary layer sees both codes, `summary` lists the layers that really run quantized, the logits
 depend on the input, and (under irnet) a saved file gives the same logits. Nothing is trained here.
 
-A cell gives the quantized layers, and their share of the layers' multiply-accumulates at that image size.
+A cell gives the quantized layers, and their share of all multiply-accumulates at that image size.
 The last column counts float layers beyond the first, the classifier and the downsampling ones.
-[models.md](models.md) has the rules."""
+[models.md](../docs/models.md) has the rules."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Config:
     families: tuple[str, ...] = ()
     """Modules of timm.models to run again, whether they have rows or not. By default, all that have none."""
     output: Path = RESULTS / "model_support.jsonl"
-    page: Path = ROOT / "docs" / "support.md"
+    page: Path = ROOT / "bench" / "model_support.md"
 
 
 def photo_crops(count: int, side: int) -> Tensor:
@@ -161,13 +161,14 @@ def examine(model: nn.Module, scheme: str, images: Tensor, path: Path | None) ->
     except fastbin.FastbinError as error:
         return {"refused": str(error)}
     faults = training_faults(model, images) + evaluation_faults(model, images, path)
-    layers = fastbin.summary(model, images[:1]).layers
+    report = fastbin.summary(model, images[:1])
+    layers = report.layers
     quantized = [layer for layer in layers if layer.is_quantized]
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     return {
         "layers": len(layers),
         "quantized": len(quantized),
-        "mac_share": round(sum(x.macs or 0 for x in quantized) / sum(x.macs or 0 for x in layers), 3),
+        "mac_share": round(report.quantized_share, 3),
         "kept_float": Counter(layer.note for layer in layers if not layer.is_quantized),
         "gradient_norm": f"{nn.utils.get_total_norm(gradients):.2g}",
         "faults": faults,
@@ -203,8 +204,7 @@ def page(rows: list[Row]) -> str:
         "# Supported models",
         "",
         f"{passed} of the {len(rows)} model families below pass every check under {' and '.join(SCHEMES)}.",
-        f"`python -m bench.model_support` wrote this page, with timm {rows[-1]['versions']['timm']} "
-        "and the reference backend on a CPU.",
+        f"`python -m bench.model_support` wrote this page, with timm {rows[-1]['versions']['timm']} on a CPU.",
         "",
         _METHOD,
         "",

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from fastbin.errors import FastbinError
 from fastbin.layers.tracing import TracedWhole
@@ -107,13 +108,17 @@ class ProjectedAttention(TracedWhole, nn.MultiheadAttention):
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Pruning replaces a parameter by a tensor that a hook of the module makes."""
-    return type(module) is nn.MultiheadAttention and all(name in module._parameters for name in _PACKED | _SEPARATE)
+    """Pruning replaces a parameter by a tensor that a hook makes."""
+    if type(module) is not nn.MultiheadAttention or "weight" not in module.out_proj._parameters:
+        return False
+    return all(name in module._parameters for name in _PACKED | _SEPARATE)
 
 
 def open_attention(attention: Any) -> None:
     """Move the input projections into linear layers, in place. The parameters and their order stay."""
     attention.__class__ = ProjectedAttention
+    if type(attention.out_proj) is NonDynamicallyQuantizableLinear:  # PyTorch's mark of a layer that is never called
+        attention.out_proj.__class__ = nn.Linear
     children: dict[str, nn.Module] = {}
     for name, (child, part) in attention.moved.items():
         parameter = attention._parameters.pop(name)
@@ -129,6 +134,8 @@ def close_attention(attention: Any) -> None:
     moved = {name: getattr(attention, name) for name in attention.moved}
     for child in {child for child, _ in attention.moved.values()}:
         del attention._modules[child]
+    if type(attention.out_proj) is nn.Linear:
+        attention.out_proj.__class__ = NonDynamicallyQuantizableLinear
     attention.__class__, attention._parameters = nn.MultiheadAttention, moved | attention._parameters
 
 

@@ -164,7 +164,6 @@ _QUANTIZED_CLASS: dict[type, type[QuantLayer]] = {
     nn.Conv1d: QuantConv1d,
     nn.ConvTranspose2d: QuantConvTranspose2d,
     nn.Linear: QuantLinear,
-    nn.modules.linear.NonDynamicallyQuantizableLinear: QuantLinear,  # attention's `out_proj`
     timm_layers.Linear: QuantLinear,
 }
 

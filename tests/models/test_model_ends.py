@@ -145,3 +145,15 @@ def test_an_example_that_fits_no_call_is_refused():
 def test_a_size_that_is_not_square_is_kept():
     model = tiny("vit_tiny_patch16_224", "xnorpp", img_size=(16, 40))
     assert fastbin.summary(model).input_shape == [1, 3, 16, 40]
+
+
+def test_a_net_for_small_images_needs_no_example():
+    class Digits(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.out, self.stem = nn.Linear(2 * 7 * 7, 4), nn.Linear(4, 2), nn.Conv2d(1, 2, 4, 4)
+
+        def forward(self, x):
+            return self.out(self.hidden(self.stem(x).flatten(1)))
+
+    assert set(quantized_layers(fastbin.quantize(Digits(), "irnet"))) == {"hidden"}

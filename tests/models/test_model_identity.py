@@ -178,3 +178,15 @@ def test_class_names_go_with_their_classifier(change, tmp_path):
     apply(model)
     fastbin.save(model, path)
     assert fastbin.load(path).metadata == {"note": 1} | ({"classes": names} if names else {})
+
+
+def test_a_hook_that_changes_the_result_is_not_lost_without_a_word(tmp_path):
+    model, path = trained("resnet18", "irnet"), tmp_path / "m.safetensors"
+    model.layer1.register_forward_hook(lambda *_: None)
+    fastbin.save(model, path)
+    assert_close(fastbin.load(path)(photos()), model(photos()))
+    model.fc.register_forward_hook(lambda *call: call[2].softmax(1))
+    with pytest.warns(UserWarning, match="a hook"):
+        fastbin.save(model, path)
+    with pytest.raises(FastbinError, match="into="):
+        fastbin.load(path)

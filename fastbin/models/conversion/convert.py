@@ -15,7 +15,7 @@ from fastbin.layers.output_scale import OutputScale
 from fastbin.models.conversion.block_forms import apply_block_form
 from fastbin.models.conversion.bypass import add_bypass
 from fastbin.models.conversion.plan import LayerPlan, Plan, make_plan
-from fastbin.models.conversion.probe import probe
+from fastbin.models.conversion.probe import probe, probe_any_size
 from fastbin.models.conversion.registered_blocks import form_registered_block
 from fastbin.schemes import Scheme, get_scheme
 
@@ -137,5 +137,5 @@ def quantize(model: Model, scheme: str | Scheme, example: Any = None, *, overrid
         return model
     _call_every_layer(model)
     with opened_attentions(model):
-        plan = make_plan(model, scheme, probe(model, example))
+        plan = make_plan(model, scheme, probe_any_size(model) if example is None else probe(model, example))
     return apply_plan(model, plan)

@@ -1,7 +1,7 @@
 """One forward pass that shows which layers run, on what, and what becomes of their outputs."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import chain
@@ -20,6 +20,7 @@ from fastbin.ops.backend import use_backend
 
 WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
 _IMAGE_CHANNELS = 4  # at most, as a rule
+_OTHER_SIDES = (32, 28, 64, 96, 128, 256)
 _NORMS = {"batch_norm", "layer_norm", "group_norm", "rms_norm", "instance_norm"}
 _PRODUCTS = {
     "linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "matmul", "mm", "bmm", "addmm", "einsum", "embedding",
@@ -258,3 +259,14 @@ def probe(model: nn.Module, example: Any = None, around: AbstractContextManager 
             raise FastbinError(f"The model does not run on the example: {error}") from error
     tracker.note_result(result)
     return Probe(tracker.uses, tracker.order, inputs)
+
+
+def probe_any_size(model: nn.Module) -> Probe | None:
+    """`probe` without an example. A net that flattens its features takes one size only, so common ones are tried."""
+    seen, shape = probe(model), usual_input_shape(model)
+    if seen is not None or shape is None or len(shape) != 4 or hasattr(model, "pretrained_cfg"):
+        return seen
+    for side in _OTHER_SIDES:
+        with suppress(FastbinError):
+            return probe(model, [*shape[:2], side, side])
+    return None

@@ -3,6 +3,7 @@
 import inspect
 import json
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from functools import partial
@@ -15,11 +16,14 @@ from torch import nn
 
 from fastbin.errors import FastbinError
 from fastbin.fusion.epilogue import NormAct
+from fastbin.layers import unfused
 from fastbin.models.conversion.convert import apply_plan
 from fastbin.models.conversion.plan import Plan
-from fastbin.models.conversion.probe import fixed_image_size, usual_input_shape
+from fastbin.models.conversion.probe import example_inputs, fixed_image_size, usual_input_shape
+from fastbin.models.examples import evaluating, tensors_in
 from fastbin.models.factory import Architecture
 from fastbin.models.files.labels import output_count
+from fastbin.models.precision import full_precision
 
 _SAME_IN_EVALUATION: dict[type, type] = {
     nn.Dropout: nn.Identity,
@@ -126,6 +130,27 @@ def _as_json(arguments: dict[str, Any]) -> dict[str, Any]:
         raise FastbinError(f"One of its arguments is not plain data: {error}.") from error
 
 
+def _hook_count(module: nn.Module | None) -> int:
+    return 0 if module is None else len(module._forward_pre_hooks) + len(module._forward_hooks)
+
+
+def _changing_hook(model: nn.Module, built: nn.Module) -> str | None:
+    """A file holds no hooks. This finds those that do more than watch, by a pass with them and one without."""
+    own = dict(built.named_modules())
+    hooked = [name for name, module in model.named_modules() if _hook_count(module) > _hook_count(own.get(name))]
+    if not hooked or (inputs := example_inputs(model)) is None:
+        return None
+    built.to(next(model.parameters())).load_state_dict(model.state_dict())
+    outputs = []
+    with suppress(Exception):  # whatever a hook raises on noise, after which it is not known to be harmless
+        for each in (model, built):
+            with evaluating(each), full_precision(each), unfused(), torch.random.fork_rng(devices=[]):
+                outputs.append(tensors_in(inputs.call(each)))
+        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-4, equal_nan=True)
+        return None
+    return f"{hooked[0] or 'the model'} (a hook)"
+
+
 def _refined(model: nn.Module, guess: Architecture, plan: Plan) -> Architecture:
     """The guess, with any visible arguments in which it is wrong. Raises if that is still not the model."""
     built = build(guess, plan)
@@ -133,7 +158,9 @@ def _refined(model: nn.Module, guess: Architecture, plan: Plan) -> Architecture:
         visible, usual = _visible_arguments(model), _visible_arguments(built)
         if changed := {name: value for name, value in visible.items() if value != usual[name]}:
             guess = replace(guess, arguments=guess.arguments | changed)
-            place = difference(model, build(guess, plan))
+            built = build(guess, plan)
+            place = difference(model, built)
+    place = place or _changing_hook(model, built)
     if place:
         raise FastbinError(f"It differs from timm's at {place}.")
     return guess
