@@ -7,8 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from fastbin.layers.offsets import Offsets, pixel_sums
 from fastbin.layers.output_scale import OutputScale
-from fastbin.ops.backend import compute_dtype
+from fastbin.ops import rules
+from fastbin.ops.backend import compute_dtype, widened
 from fastbin.ops.conv import Convolved, quantized_conv2d
 from fastbin.ops.geometry import Geometry, is_channels_last
 from fastbin.ops.quantize import Encoded
@@ -33,7 +35,10 @@ class WeightSource(Protocol):
 
 
 class QuantLayer(nn.Module):
-    """With both quantizers on, the product is one of integers. With either off or None it is a float one."""
+    """With both quantizers on, the product is one of integers. With either off or None it is a float one.
+
+    To an engine, the layer is `complete(product(prepare(x)), prepare(x))`, where the product is that of the codes.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -42,6 +47,12 @@ class QuantLayer(nn.Module):
     output_scale: OutputScale | None
     taps: tuple[Tap, ...]
     weight_source: WeightSource | None
+    input_rule: nn.Module | None
+    """In an engine, a user's input quantizer that has no codes. The product takes its values as floats."""
+    fixed_offsets: nn.Module | None
+    """In an engine, what returns the layer's `Offsets`."""
+    is_overridden = False
+    """Whether the scheme's overrides gave this layer its precision."""
 
     def latent_weight(self) -> Tensor:
         """The real weights that are quantized, as [outputs, inputs, height, width]."""
@@ -70,6 +81,7 @@ class QuantLayer(nn.Module):
         self.weight_quantizer = None if weight is None else self.adopt(weight_quantizer(weight, latent))
         self.input_quantizer = None if activation is None else self.adopt(input_quantizer(activation, channels))
         self.output_scale, self.weight_source, self.taps = None, None, ()
+        self.input_rule = self.fixed_offsets = None
 
     def adopt(self, part: Any) -> Any:
         """Give a new part this layer's device and mode. Its state stays in float32 unless the layer is wider."""
@@ -84,7 +96,15 @@ class QuantLayer(nn.Module):
     def quantizes_weight(self) -> bool:
         return self.weight_quantizer is not None and self.weight_quantizer.enabled
 
+    @property
+    def multiplies_integers(self) -> bool:
+        inputs, weights = self.input_quantizer, self.weight_quantizer
+        if inputs is None or weights is None:
+            return False
+        return inputs.enabled and weights.enabled and inputs.has_codes and weights.has_codes
+
     def quantized_weight(self, dtype: torch.dtype | None = None) -> QuantizedWeight:
+        """The codes and values of `latent_weight`. The values are in `dtype`, by default the weight's own."""
         assert self.weight_quantizer is not None
         dtype = dtype or self.weight.dtype
         if self.weight_source is not None:
@@ -92,35 +112,92 @@ class QuantLayer(nn.Module):
         return self.weight_quantizer(self.latent_weight(), dtype)
 
     def effective_weight(self, dtype: torch.dtype) -> Tensor:
-        return self.quantized_weight(dtype).value if self.quantizes_weight else self.latent_weight()
+        """The floats that the layer multiplies by, laid out as `latent_weight`."""
+        if not self.quantizes_weight:
+            return self.latent_weight()
+        quantized = self.quantized_weight(dtype)
+        return quantized.to(dtype) if isinstance(quantized, Tensor) else quantized.value  # a user's `forward`
+
+    @property
+    def starts_with_product(self) -> bool:
+        """Whether `prepare` does nothing."""
+        return self.input_rule is None and (self.input_quantizer is None or not self.input_quantizer.prepares)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """What an engine's product quantizes by the rule and the grid, or takes as floats if it has none."""
+        if self.input_rule is not None:
+            return self.input_rule(x)
+        return x if self.input_quantizer is None else self.input_quantizer.prepare(x)
+
+    @property
+    def ends_with_product(self) -> bool:
+        """Whether `complete` does nothing."""
+        return self.fixed_offsets is None and self.output_scale is None
+
+    def complete(self, output: Tensor, prepared: Tensor) -> Tensor:
+        """An engine layer's output, from the product of its codes plus its bias. All are [N, C, H, W]."""
+        if self.fixed_offsets is not None:
+            values, geometry = widened(prepared), self.geometry(prepared)
+            if (quantizer := self.input_quantizer) is not None:
+                values = rules.values_of(values, quantizer.grid(), quantizer.rule)
+            output = self.fixed_offsets().added_to(output, pixel_sums(values, geometry.groups, values.dtype), geometry)
+        return output if self.output_scale is None else self.output_scale(output)
 
     def convolve(
         self, x: Tensor, encoded: Encoded | None = None, with_moments: bool = False, with_input: bool = False
     ) -> Convolved:
-        """The layer's output. `encoded` are the codes of x, if the layer before has emitted them."""
+        """The layer's output for x, [N, C, H, W].
+
+        Args:
+            encoded: The codes of x, if the layer before has emitted them.
+            with_moments: Also return parts of the output's batch statistics, if they come for free.
+            with_input: The result's `input` will feed a shortcut, whose gradient backward can add on its way.
+        """
         for tap in self.taps:
             tap.append(x)
-        dtype, quantizer = compute_dtype(self.weight), self.input_quantizer
-        if quantizer is not None and self.quantizes_input and self.quantizes_weight:
-            prepared = quantizer.prepare(x)
-            weight = self.quantized_weight(dtype)
-            output, moments, same = quantized_conv2d(
-                prepared,
-                quantizer.encode(prepared) if encoded is None else encoded,
-                weight,
-                self.product_bias,
-                self.geometry(x),
-                channels_last=self.weight.dim() == 4 and is_channels_last(self.weight),
-                with_moments=with_moments and self.output_scale is None,
-                with_input=with_input and not quantizer.standardize,
-            )
-            x = x if quantizer.standardize else same
+        scale = self.output_scale if self.weight_quantizer is None or self.quantizes_weight else None
+        if self.multiplies_integers:
+            convolved = self._integer_product(x, encoded, with_moments and scale is None, with_input)
         else:
-            values = x if quantizer is None else quantizer(x)
-            output, moments = self.float_product(values, self.effective_weight(dtype)), None
-        if self.output_scale is not None and self.quantizes_weight:
-            output = self.output_scale(output)
-        return Convolved(output, moments, x)
+            output = self.float_product(self._input_values(x), self.effective_weight(compute_dtype(self.weight)))
+            convolved = Convolved(output, None, x)
+        return convolved if scale is None else Convolved(scale(convolved.output), None, convolved.input)
+
+    def _input_values(self, x: Tensor) -> Tensor:
+        quantizer = self.input_quantizer
+        if quantizer is None:
+            return self.prepare(x)
+        if quantizer.has_own_forward and not quantizer.enabled:  # which its `forward` need not look at
+            quantizer.watch(x)
+            return x
+        return quantizer(x)
+
+    def _integer_product(self, x: Tensor, encoded: Encoded | None, with_moments: bool, with_input: bool) -> Convolved:
+        quantizer, own_weight, geometry = self.input_quantizer, self.weight, self.geometry(x)
+        assert quantizer is not None
+        prepared = quantizer.prepare(x)
+        encoded = quantizer.encode(prepared) if encoded is None else encoded
+        source = quantizer.for_backward(prepared)
+        weight = self.quantized_weight(compute_dtype(own_weight))
+        if self.fixed_offsets is None:
+            offsets = Offsets.of(weight.value, weight.offset, quantizer.offset())
+        else:
+            offsets = self.fixed_offsets()
+        output, moments, same = quantized_conv2d(
+            source,
+            encoded,
+            weight,
+            self.product_bias,
+            geometry,
+            channels_last=own_weight.dim() == 4 and is_channels_last(own_weight),
+            with_moments=with_moments and offsets is None,
+            with_input=with_input and source is x,
+        )
+        if offsets is not None:
+            zero = encoded.encoding.grid[0, rules.ZERO].detach()
+            sums = pixel_sums(encoded.codes, geometry.groups, encoded.scale.dtype, zero) * encoded.scale
+            output = offsets.added_to(output, sums, geometry)
+        return Convolved(output, moments, same if source is x else x)
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantLayer]:

@@ -12,7 +12,7 @@ from fastbin.ops import host
 from fastbin.ops.backend import uses_kernels
 from fastbin.ops.weights import QuantizedWeight, quantize_weight
 from fastbin.quantizers import FilterQuantizer
-from fastbin.quantizers.base import filter_rows, shaped_like
+from fastbin.quantizers.weights import filter_rows, shaped_like
 
 _LARGEST_STACKED_BY_REFERENCE = 2**16  # the references make many passes, which must stay in the cache
 
@@ -51,6 +51,11 @@ class _WeightGroup:
         return [shaped_like(QuantizedWeight(*part), latent) for part, latent in zip(parts, latents, strict=True)]
 
 
+def _holds_its_weight(layer: QuantLayer) -> bool:
+    """Pruning, weight norm and the like make or change the weight when the layer is called, and no sooner."""
+    return layer.weight_quantizer is not None and "weight" in layer._parameters and not layer._forward_pre_hooks
+
+
 def _group_key(name: str, layer: QuantLayer) -> object:
     quantizer, weight = layer.weight_quantizer, layer.weight
     repays_copy = uses_kernels(weight) or weight.numel() <= _LARGEST_STACKED_BY_REFERENCE
@@ -66,7 +71,7 @@ def batched_weights(model: nn.Module) -> Iterator[None]:
     The weights must not change inside, and the passes must share one backward. Gradient checkpointing
     repeats a pass after this has ended, so do not combine the two.
     """
-    layers = {name: layer for name, layer in quantized_layers(model).items() if layer.weight_quantizer is not None}
+    layers = {name: layer for name, layer in quantized_layers(model).items() if _holds_its_weight(layer)}
     previous = [layer.weight_source for layer in layers.values()]
     groups: dict[object, _WeightGroup] = {}
     for name, layer in layers.items():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastbin.layers import quantized_layers
 from fastbin.layers.base import tapped
+from fastbin.layers.derived import refresh_derived
 from fastbin.ops import rules
 from fastbin.ops.backend import widened
 from fastbin.quantizers import InputQuantizer
@@ -28,6 +29,12 @@ class _LastInput:
 
 def _shares(quantizer: InputQuantizer, x: Tensor) -> Tensor:
     """The shares of x with a positive quantized value, and beyond the quantizer's range."""
+    if quantizer.has_own_forward or quantizer.overrides("real_view", InputQuantizer):
+        # A user's rule does not tell its range, but its surrogate shows where a gradient passes.
+        with torch.enable_grad():
+            values = quantizer.requantize(x := x.clone().requires_grad_())
+            slopes = torch.autograd.grad(values.sum(), x)[0] if values.requires_grad else torch.zeros_like(x)
+        return torch.stack([(values > 0).float().mean(), (slopes == 0).float().mean()])
     x, grid = widened(quantizer.prepare(x)), rules.columns(quantizer.grid())
     if rules.is_sign(quantizer.rule):
         x = x + grid.shift
@@ -49,12 +56,13 @@ class Diagnostics:
 
     def __init__(self, model: nn.Module) -> None:
         layers = quantized_layers(model).values()
-        self._weighted = [layer for layer in layers if layer.weight_quantizer is not None]
+        self._weighted = [layer for layer in layers if layer.weight_quantizer and layer.weight_quantizer.has_codes]
         self._inputs = {layer: _LastInput() for layer in layers if layer.quantizes_input}
         self._codes = self._weight_codes()
 
     @torch.no_grad()
     def _weight_codes(self) -> list[Tensor]:
+        refresh_derived(nn.ModuleList(self._weighted))
         return [layer.quantized_weight().codes for layer in self._weighted]
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Changing a converted model's bit widths and ranges, in place."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
-from fastbin.layers import quantized_layers
+from fastbin.layers import QuantLayer
 from fastbin.models.conversion.convert import check_trainable
 from fastbin.models.conversion.probe import evaluating
 from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange, WeightQuantizer
-from fastbin.quantizers.minmax import RangedInput
+from fastbin.quantizers.ranged import RangedInput
 from fastbin.quantizers.spec import check_bits
 
 Kind = TypeVar("Kind", bound=nn.Module)
@@ -39,10 +40,17 @@ def _setting(modules: Iterable[nn.Module], attribute: str, value: Any) -> Iterat
 
 
 def set_bits(model: nn.Module, weight: int | Tensor | None = None, activation: int | Tensor | None = None) -> None:
-    """Set the bit widths of a multi-bit model, or of any part of one. None leaves a width as it is.
+    """Set the bit widths of a multi-bit model, or of any part of one, in place.
 
-    A tensor is copied on the device, unchecked, so it costs no synchronisation and works in a graph.
+    Layers that the scheme's overrides name keep their widths, unless `model` has no other layers to change.
+
+    Args:
+        weight, activation: From 1 to 8, or None to leave it. A 0-d tensor is copied on the device, unchecked,
+            so it costs no synchronisation and works in a CUDA graph.
     """
+    modules = list(model.modules())
+    layers = [module for module in modules if isinstance(module, QuantLayer)]
+    overridden = {part for layer in layers if layer.is_overridden for part in layer.children()}
     changes = []
     for role, kind, bits in (
         ("weights", WeightQuantizer, weight),
@@ -50,16 +58,17 @@ def set_bits(model: nn.Module, weight: int | Tensor | None = None, activation: i
     ):
         if bits is None:
             continue
-        adjustable = [quantizer for quantizer in modules_of(model, kind) if quantizer.adjustable]
+        adjustable = [module for module in modules if isinstance(module, kind) and module.adjustable]
         if not adjustable:
             raise FastbinError(f"The model's {role} have no bit width to set. Convert it with a scheme such as w8a8.")
-        targets = [quantizer.bits for quantizer in adjustable if not quantizer.spec.pinned]
+        chosen = [quantizer for quantizer in adjustable if quantizer not in overridden] or adjustable
+        targets = [quantizer.bits for quantizer in chosen if not quantizer.spec.pinned]
         changes.append((targets, bits if isinstance(bits, Tensor) else check_bits(bits)))
     for targets, bits in changes:
         if targets:
             source = bits.to(targets[0]).reshape(()) if isinstance(bits, Tensor) else torch.full_like(targets[0], bits)
             torch._foreach_copy_(targets, [source] * len(targets))
-    for layer in quantized_layers(model).values():
+    for layer in layers:
         if layer.weight_source is not None:
             layer.weight_source.clear()
 
@@ -80,13 +89,13 @@ def frozen_ranges(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def observe_ranges(model: nn.Module) -> Iterator[None]:
-    """Forget the activation ranges, run in float, and record the extremes of all passes inside.
+    """Run in float, and replace each activation range by the extremes of all passes inside.
 
     Binary and DoReFa layers stay quantized: in float they would compute something else altogether.
     """
     ranges = _input_ranges(model)
     for running in ranges:
-        running.clear()
+        running.start_observing()
     approximating = [quantizer for quantizer in modules_of(model, Quantizer) if quantizer.approximates]
     with _setting(ranges, "mode", "observe"), _setting(approximating, "enabled", False):
         yield
@@ -107,7 +116,7 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> nn.Module:
     if isinstance(batches, Tensor):
         raise FastbinError("calibrate takes an iterable of batches. For one batch, pass [images].")
     check_trainable(model)
-    before = {running: running.state.clone() for running in _input_ranges(model)}
+    before = {running: copy.deepcopy(running.state_dict()) for running in _input_ranges(model)}
     parameter, number = next(model.parameters()), 0
     try:
         with evaluating(model), observe_ranges(model):
@@ -117,6 +126,6 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> nn.Module:
             raise FastbinError("calibrate was given no batches.")
     except BaseException:
         for running, state in before.items():
-            running.state.copy_(state)
+            running.load_state_dict(state)
         raise
     return model

@@ -5,17 +5,23 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
+from fastbin.layers.derived import refresh_derived
 from fastbin.models.precision import modules_of
-from fastbin.quantizers import InputQuantizer, Quantizer
+from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange, Sign
 
 
 @torch.no_grad()
 def start_epoch(model: nn.Module, epoch: float, epochs: float) -> None:
-    """Sharpen the surrogate gradients (IR-Net, RBNN) and rotate RBNN's weights. Epochs count from 0."""
+    """Move every schedule to this epoch of `epochs`, counted from 0: surrogates' progress, RBNN's rotation."""
     if epochs <= 0 or not 0 <= epoch <= epochs:
         raise FastbinError(f"There is no epoch {epoch} in a run of {epochs}.")
+    for sign in modules_of(model, Sign):
+        sign.progress.fill_(epoch / epochs)
+    for running in modules_of(model, RunningRange):
+        running.end_finished_trial()
     for quantizer in modules_of(model, InputQuantizer):
         quantizer.start_epoch(epoch, epochs)
+    refresh_derived(model)
     for layer in quantized_layers(model).values():
         if layer.weight_quantizer is not None:
             layer.weight_quantizer.start_epoch(layer.latent_weight(), epoch, epochs)
@@ -25,8 +31,15 @@ def start_epoch(model: nn.Module, epoch: float, epochs: float) -> None:
 def after_step(model: nn.Module) -> None:
     """Keep the latent weights within their bounds (BNN, XNOR). Call it after the optimizer's step."""
     for layer in quantized_layers(model).values():
-        if layer.weight_quantizer is not None and layer.weight.requires_grad:
-            layer.weight_quantizer.after_step(layer.weight if layer.weight.dim() == 4 else layer.latent_weight())
+        # Pruning keeps the latent weights as `weight_orig`. Those under a norm have no bounds of their own.
+        weight = layer._parameters.get("weight_orig" if "weight_mask" in layer._buffers else "weight")
+        if layer.weight_quantizer is None or weight is None or not weight.requires_grad:
+            continue
+        if getattr(layer, "transposed", False) and weight is layer.weight:  # its filters are no view of it
+            layer.weight_quantizer.after_step(filters := layer.latent_weight().clone())
+            weight.copy_(layer.in_own_shape(filters))
+        else:
+            layer.weight_quantizer.after_step(weight.view(*weight.shape, *[1] * (4 - weight.dim())))
 
 
 def regularization(model: nn.Module) -> Tensor | None:

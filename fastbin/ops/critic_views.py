@@ -16,7 +16,7 @@ def pooled_views(x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
 
     The kernels read x once each way, and write nothing of its size but its gradient.
     """
-    return _PooledViews.apply(x, widened(grid).contiguous(), rule)
+    return _PooledViews.apply(x, widened(grid).contiguous(), rules.checked_rule(rule))
 
 
 @dual_op("critic_views")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastbin.errors import FastbinError, unknown_choice
+from fastbin.errors import FastbinError
 from fastbin.ops import host, rules
 from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
 from fastbin.ops.bits import apply_mask, pack_mask
@@ -106,6 +106,7 @@ def as_images(x: Tensor) -> Tensor:
 
 def encode_tensor(x: Tensor, encoding: Encoding) -> Encoded:
     grid, rule, observing = encoding
+    rules.checked_rule(rule)
     outputs = encode(uses_kernels(x), x.detach(), grid.detach(), rule, encoding.needs_mask, observing, False)
     return Encoded(encoding, *outputs)
 
@@ -131,8 +132,7 @@ class _FakeQuantize(torch.autograd.Function):
 def fake_quantize_observing(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
     """`fake_quantize`, and the parts of the range if the encoding asks for them."""
     grid, rule, observing = encoding
-    if rule not in rules.RULES:
-        raise unknown_choice("rule", rule, rules.RULES)
+    rules.checked_rule(rule)
     images = x if x.dim() == 4 else as_images(x)
     if grid.shape[0] not in (1, images.shape[1]):
         raise FastbinError(f"The grid has {grid.shape[0]} rows, but the tensor has {images.shape[1]} channels.")

@@ -10,12 +10,29 @@ from fastbin.ops import host
 from fastbin.ops.backend import dual_op, widened
 from fastbin.ops.rules import SMALLEST_SCALE
 
+LOWEST, HIGHEST, MAGNITUDE, BATCHES = range(4)
+
+
+def ranges_of_rows(x: Tensor) -> Tensor:
+    """The range of each row of a matrix, as [rows, 4]."""
+    x = widened(x)
+    magnitude = x.abs().mean(1)
+    return torch.stack([x.amin(1).clamp(max=0), x.amax(1).clamp(min=0), magnitude, torch.ones_like(magnitude)], 1)
+
+
+def joined_parts(tensors: list[tuple[Tensor, int]]) -> Tensor:
+    """The range parts of several tensors taken together, from the parts and the number of elements of each."""
+    if len(tensors) == 1:
+        return tensors[0][0]
+    total = sum(elements for _, elements in tensors)
+    return torch.cat([torch.cat([parts[:MAGNITUDE], parts[MAGNITUDE:] * (n / total)]) for parts, n in tensors], 1)
+
 
 def merged_range(observed: Tensor) -> Tensor:
     """A batch's lowest value, highest value and mean magnitude, from their parts."""
     if observed.shape[1] == 1:
         return observed.flatten()
-    return torch.stack([observed[0].amin(), observed[1].amax(), observed[2].sum()])
+    return torch.stack([observed[LOWEST].amin(), observed[HIGHEST].amax(), observed[MAGNITUDE].sum()])
 
 
 @dual_op("ranges", mutates=("state",))
@@ -26,11 +43,12 @@ def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:
     """
     wide = widened(state)
     xp, (rows, new) = host.arrays(wide, merged_range(observed).to(wide.dtype))
-    old, batches, is_finite = rows[0, :3], rows[0, 3:], xp.isfinite(new[2:])
+    old, batches, is_finite = rows[0, :BATCHES], rows[0, BATCHES:], xp.isfinite(new[MAGNITUDE:])
     new = xp.where(is_finite, new, old)
     merged = old + (momentum or 1 / (batches + 1)) * (new - old)
     if momentum == 0:
-        merged = xp.concatenate([xp.minimum(old, new)[:1], xp.maximum(old, new)[1:2], merged[2:]])
+        widest = xp.minimum(old, new)[LOWEST, None], xp.maximum(old, new)[HIGHEST, None]
+        merged = xp.concatenate([*widest, merged[MAGNITUDE, None]])
     state.copy_(host.tensor(xp.concatenate([xp.where(batches > 0, merged, new), batches + is_finite])))
 
 
@@ -43,7 +61,7 @@ def range_grid(state: Tensor, bits: Tensor) -> Tensor:
     """
     wide = widened(state)
     xp, (rows, width) = host.arrays(wide, bits.to(wide.dtype))
-    low, high, magnitude = rows[:, 0:1], rows[:, 1:2], rows[:, 2:3]
+    low, high, magnitude = rows[:, LOWEST, None], rows[:, HIGHEST, None], rows[:, MAGNITUDE, None]
     low, high, one = xp.where(low > 0, 0, low), xp.where(high < 0, 0, high), xp.ones_like(low)
     half = 2 ** (width - one)
     one_bit = half == 1

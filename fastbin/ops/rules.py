@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastbin.errors import unknown_choice
 from fastbin.ops import host
 from fastbin.ops.backend import widened
 from fastbin.ops.bits import compare
@@ -36,6 +37,12 @@ KEEPS_INPUT = ("sign_poly", "sign_shifted", "sign_ede", "sign_rbnn", "round_lsq"
 """Backward needs the input under these rules. Under the others one bit per element is enough."""
 RULES = (*KEEPS_INPUT, "sign_identity", "sign_clip", "round", "round_closed", "round_open")
 _MINUS_ONE = torch.tensor(-1.0, device="cpu")
+
+
+def checked_rule(rule: str) -> str:
+    if rule not in RULES:
+        raise unknown_choice("rule", rule, RULES)
+    return rule
 
 
 def is_sign(rule: str) -> bool:
@@ -111,7 +118,9 @@ def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Any, gain: Any, ru
         return torch.ops.aten.sigmoid_backward(upstream, logistic).mul_(4 * gain * sharpness)
     if rule == "sign_rbnn":
         return x.abs().mul_(-sharpness).add_(math.sqrt(2)).relu_().mul_(gain * sharpness).mul_(upstream)
-    return x.abs().mul_(-2).add_(2).relu_().mul_(upstream)
+    if rule in ("sign_poly", "sign_shifted"):
+        return x.abs().mul_(-2).add_(2).relu_().mul_(upstream)
+    raise unknown_choice("sign rule", rule, filter(is_sign, RULES))
 
 
 def quantize(x: Tensor, grid: Columns, rule: str, with_passes: bool) -> tuple[Tensor, Tensor | None]:
@@ -141,6 +150,11 @@ def dequantize_(codes: Tensor, grid: Columns) -> Tensor:
     if isinstance(grid.zero, Tensor) or grid.zero != 0:
         codes = codes.sub_(grid.zero)
     return codes.mul_(grid.scale) if isinstance(grid.scale, Tensor) or grid.scale != 1 else codes
+
+
+def values_of(x: Tensor, grid: Tensor, rule: str) -> Tensor:
+    """x, [N, C, H, W], quantized and dequantized with no gradient."""
+    return dequantize_(quantize(x.detach(), columns(grid), rule, with_passes=False)[0], columns(grid))
 
 
 def gradients_from_input(upstream: Tensor, x: Tensor, grid: Columns, rule: str) -> tuple[Tensor, Tensor]:

@@ -30,16 +30,24 @@ class FilterRule(NamedTuple):
 
 
 class QuantizedWeight(NamedTuple):
-    """value = scale * (codes - zero), with a scale per filter. Only `value` carries a gradient."""
+    """value = scale * (codes - zero) + offset, with a scale per filter. Only `value` carries a gradient."""
 
     value: Tensor
     codes: Tensor
     scale: Tensor
     zero: Tensor | None = None
     """One number for the layer, which may be a half-integer. None stands for 0."""
+    offset: Tensor | None = None
+    """[outputs]. The integer product leaves it out, and its layer adds it."""
 
 
-def _balance(w: Tensor, normalize: str) -> tuple[Tensor, Tensor | float]:
+def dequantized(codes: Tensor, scale: Tensor, zero: Tensor | None, offset: Tensor | None) -> Tensor:
+    """The value of a `QuantizedWeight`'s other fields, [outputs, inputs, height, width]."""
+    value = (codes if zero is None else codes - zero) * scale.view(-1, 1, 1, 1)
+    return value if offset is None else value + offset.view(-1, 1, 1, 1)
+
+
+def balance(w: Tensor, normalize: str) -> tuple[Tensor, Tensor | float]:
     """The weights whose sign is taken, and the deviation they were divided by."""
     deviation: Tensor | float = 1.0
     if normalize != "none":
@@ -47,11 +55,11 @@ def _balance(w: Tensor, normalize: str) -> tuple[Tensor, Tensor | float]:
     if normalize == "standardize":
         spread = torch.linalg.vector_norm(w, dim=1, keepdim=True) / max(w.shape[1] - 1, 1) ** 0.5
         deviation = torch.where(spread > _FLAT, spread, 1)
-        w = w.div_(deviation)
+        w = w / deviation
     return w, deviation
 
 
-def _sign_scale(balanced: Tensor, scaling: str) -> Tensor:
+def sign_scale(balanced: Tensor, scaling: str) -> Tensor:
     """A NaN weight makes every kind of scale NaN."""
     if scaling == "one":
         return balanced.amax(1, keepdim=True).mul_(0).add_(1)
@@ -96,8 +104,8 @@ def quantize_filters(
     if rule == "round":
         levels, scale = _round_symmetric(w, host.settings_of(settings, w.dtype)[0])
     else:
-        balanced, _ = _balance(w, normalize)
-        levels, scale = rules.sign(balanced), _sign_scale(balanced, scaling)
+        balanced, _ = balance(w, normalize)
+        levels, scale = rules.sign(balanced), sign_scale(balanced, scaling)
     codes = levels.to(torch.int8)
     return levels.mul_(scale).to(dtype), codes, scale.flatten()
 
@@ -116,14 +124,14 @@ def quantize_filters_backward(
     numbers = host.settings_of(settings, w.dtype)
     if rule == "round":
         return _round_symmetric_backward(upstream, w, numbers[0], scale_gradient).to(weight.dtype)
-    balanced, deviation = _balance(w, normalize)
+    balanced, deviation = balance(w, normalize)
     gradient = rules.through_surrogate(upstream, balanced, numbers[0], numbers[1], rule)
     if normalize == "standardize":
         along = (gradient * balanced).sum(1, keepdim=True)
         gradient = gradient.addcmul(balanced, along, value=-1 / max(w.shape[1] - 1, 1)).div_(deviation)
     if normalize != "none":
         gradient = gradient - gradient.mean(1, keepdim=True)
-    return (gradient * _sign_scale(balanced, scaling) if scale_gradient else gradient).to(weight.dtype)
+    return (gradient * sign_scale(balanced, scaling) if scale_gradient else gradient).to(weight.dtype)
 
 
 class _QuantizeFilters(torch.autograd.Function):
@@ -157,4 +165,5 @@ def check_filter_length(filters: Tensor) -> None:
 def quantize_weight(filters: Tensor, settings: Tensor, how: FilterRule, dtype: torch.dtype) -> QuantizedWeight:
     """Quantize the rows of `filters`. `settings` has one row for all of them, or one for each."""
     check_filter_length(filters)
+    rules.checked_rule(how.rule)
     return QuantizedWeight(*_QuantizeFilters.apply(filters, settings, how, dtype))

@@ -1,68 +1,110 @@
 """Quantizers by the names that a `QuantizerSpec` uses."""
 
-from inspect import signature
-from typing import TypeVar
+from collections.abc import Callable
+from inspect import Parameter, signature
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from fastbin.errors import FastbinError, unknown_choice
-from fastbin.quantizers.base import InputQuantizer, Quantizer, WeightQuantizer
+from fastbin.quantizers.base import Quantizer
+from fastbin.quantizers.contract import check_input_quantizer, check_weight_quantizer
+from fastbin.quantizers.inputs import InputQuantizer
 from fastbin.quantizers.learned import LsqInput, LsqWeight, PactInput
 from fastbin.quantizers.minmax import MinMaxInput, MinMaxWeight
+from fastbin.quantizers.registry import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS, Registry
 from fastbin.quantizers.rotated import RotatedWeight
 from fastbin.quantizers.sign import LayerSignWeight, ShiftedSignInput, SignInput, SignWeight, XnorWeight
 from fastbin.quantizers.spec import QuantizerSpec
 from fastbin.quantizers.unit_interval import DorefaInput, DorefaWeight, StepInput
+from fastbin.quantizers.weights import WeightQuantizer, gain_of
 
-Kind = TypeVar("Kind", bound=Quantizer)
+Kind = TypeVar("Kind", bound=type[Quantizer])
 
-INPUT_QUANTIZERS: dict[str, type[InputQuantizer]] = {
-    "sign": SignInput,
-    "shifted_sign": ShiftedSignInput,
-    "step": StepInput,
-    "minmax": MinMaxInput,
-    "lsq": LsqInput,
-    "pact": PactInput,
-    "dorefa": DorefaInput,
-}
-WEIGHT_QUANTIZERS: dict[str, type[WeightQuantizer]] = {
-    "sign": SignWeight,
-    "xnor": XnorWeight,
-    "layer_sign": LayerSignWeight,
-    "rotated": RotatedWeight,
-    "minmax": MinMaxWeight,
-    "lsq": LsqWeight,
-    "dorefa": DorefaWeight,
-}
+INPUT_QUANTIZERS.update(
+    sign=SignInput,
+    shifted_sign=ShiftedSignInput,
+    step=StepInput,
+    minmax=MinMaxInput,
+    lsq=LsqInput,
+    pact=PactInput,
+    dorefa=DorefaInput,
+)
+WEIGHT_QUANTIZERS.update(
+    sign=SignWeight,
+    xnor=XnorWeight,
+    layer_sign=LayerSignWeight,
+    rotated=RotatedWeight,
+    minmax=MinMaxWeight,
+    lsq=LsqWeight,
+    dorefa=DorefaWeight,
+)
+_OWN_CLASSES = {*INPUT_QUANTIZERS.values(), *WEIGHT_QUANTIZERS.values()}
 
 
-def quantizer_class(spec: QuantizerSpec, catalog: dict[str, type[Kind]]) -> type[Kind]:
-    """The class that the spec names, after checking its bits and options."""
-    if spec.kind not in catalog:
-        raise unknown_choice("quantizer", spec.kind, catalog)
-    kind = catalog[spec.kind]
-    if spec.bits != 1 and not kind.adjustable:
+@overload
+def register_quantizer(name: str) -> Callable[[Kind], Kind]: ...
+@overload
+def register_quantizer(name: str, quantizer: Kind) -> Kind: ...
+def register_quantizer(name: str, quantizer: Any = None) -> Any:
+    """Let `QuantizerSpec(name, bits, options)` build this class, and return it. It also works as a decorator.
+
+    Args:
+        quantizer: A subclass of `InputQuantizer`, built as `quantizer(spec, channels, **options)`, or of
+            `WeightQuantizer`, built as `quantizer(spec, weight, **options)`. One of each may share a name.
+    """
+    if quantizer is None and isinstance(name, str):
+        return lambda decorated: register_quantizer(name, decorated)
+    if not (isinstance(quantizer, type) and issubclass(quantizer, InputQuantizer | WeightQuantizer)):
+        raise FastbinError(
+            f"register_quantizer takes a name and a subclass of InputQuantizer or WeightQuantizer, not {quantizer!r}."
+        )
+    quantizer.registry.add(name, quantizer)
+    return quantizer
+
+
+def _options(kind: type) -> list[Parameter]:
+    return list(signature(kind).parameters.values())[2:]
+
+
+def takes_option(kind: type, option: str) -> bool:
+    return any(each.name == option or each.kind is Parameter.VAR_KEYWORD for each in _options(kind))
+
+
+def _built(spec: QuantizerSpec, registry: Registry[Any], first: Any, added_option: str) -> Any:
+    """Conversion may give any spec `added_option`. The caller applies it, so that a class need not take it."""
+    kind = registry.find(spec.kind)
+    if spec.bits != 1 and kind.only_binary:
         raise FastbinError(f"A {spec.kind} quantizer has 1 bit, not {spec.bits}.")
-    known = list(signature(kind).parameters)[2:]
-    for option in spec.options:
-        if option not in known:
-            raise unknown_choice(f"{spec.kind} option", option, known or ["none"])
-    return kind
+    options = {name: value for name, value in spec.options.items() if name != added_option}
+    for option in options:
+        if not takes_option(kind, option):
+            raise unknown_choice(f"{spec.kind} option", option, [each.name for each in _options(kind)] or ["none"])
+    return kind(spec, first, **options)
 
 
 def input_quantizer(spec: QuantizerSpec, channels: int) -> InputQuantizer:
-    return quantizer_class(spec, INPUT_QUANTIZERS)(spec, channels, **spec.options)
+    """The quantizer of this spec, for inputs of this many channels."""
+    quantizer = _built(spec, INPUT_QUANTIZERS, channels, "standardize")
+    if spec.options.get("standardize"):
+        quantizer.standardize = True
+    return quantizer
 
 
 def weight_quantizer(spec: QuantizerSpec, weight: Tensor) -> WeightQuantizer:
-    return quantizer_class(spec, WEIGHT_QUANTIZERS)(spec, weight, **spec.options)
+    """The quantizer of this spec, for these weights of shape [outputs, inputs, height, width]."""
+    quantizer = _built(spec, WEIGHT_QUANTIZERS, weight, "unit_gain")
+    if spec.options.get("unit_gain"):
+        quantizer.gain = gain_of(weight)
+    return quantizer
 
 
 def check_specs(weight: QuantizerSpec | None, activation: QuantizerSpec | None) -> None:
-    """Raise now whatever building these quantizers would raise."""
-    with torch.random.fork_rng(devices=[]):
-        if weight is not None:
-            weight_quantizer(weight, torch.ones(1, 1, 1, 1))
-        if activation is not None:
-            input_quantizer(activation, 1)
+    """Raise now whatever building these quantizers would raise, and try out those that are not fastbin's own."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
+        sample = 2 * torch.randn(8, 16, 3, 3, generator=torch.Generator().manual_seed(0))
+        if weight is not None and type(of_weights := weight_quantizer(weight, sample)) not in _OWN_CLASSES:
+            check_weight_quantizer(of_weights, sample)
+        if activation is not None and type(of_inputs := input_quantizer(activation, 16)) not in _OWN_CLASSES:
+            check_input_quantizer(of_inputs, sample)

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from fastbin.ops.backend import widened
-from fastbin.ops.quantize import Encoding, encode_tensor, fake_quantize, measure_range
+from fastbin.ops.quantize import Encoding, encode_tensor, fake_quantize
+from fastbin.ops.ranges import BATCHES, MAGNITUDE, ranges_of_rows
 from fastbin.ops.rules import make_grid
 from fastbin.ops.weights import QuantizedWeight
-from fastbin.quantizers.base import WeightQuantizer, with_gradient_of
-from fastbin.quantizers.minmax import RangedInput
-from fastbin.quantizers.running_range import RunningRange
+from fastbin.quantizers.ranged import RangedInput
+from fastbin.quantizers.running_range import Learned, RunningRange, is_recomputing, is_signed
 from fastbin.quantizers.spec import QuantizerSpec
+from fastbin.quantizers.surrogates import with_gradient_of
+from fastbin.quantizers.weights import WeightQuantizer
 
 _SMALLEST_STEP = 1e-6
 
@@ -34,7 +36,7 @@ def _lsq_grid(bits: Tensor, signed: Tensor, magnitude: Tensor, change: Tensor, e
 
 
 class LsqInput(RangedInput):
-    """Learned step size. It is signed if the first batch holds a negative value."""
+    """Learned step size. It is signed if the first step's batch holds a negative value."""
 
     rule = "round_lsq"
     undecayed = ("step_change",)
@@ -43,12 +45,11 @@ class LsqInput(RangedInput):
         super().__init__(spec, channels)
         self.step_change = nn.Parameter(torch.zeros(1))
 
-    def grid(self, elements: int = 1) -> Tensor:
-        return _lsq_grid(self.bits, self.range.is_signed, self.range.magnitude, self.step_change, elements)
+    def learned(self) -> Learned:
+        return Learned(self.step_change, 0.0)
 
-    def encoding(self, x: Tensor) -> Encoding:
-        self.settle_range(x)
-        return Encoding(self.grid(x.shape[1:].numel()), self.rule)
+    def grid_of(self, ranges: Tensor, elements: int = 1) -> Tensor:
+        return _lsq_grid(self.bits, is_signed(ranges), ranges[:, MAGNITUDE], self.step_change, elements)
 
 
 class LsqWeight(WeightQuantizer):
@@ -60,15 +61,28 @@ class LsqWeight(WeightQuantizer):
     def __init__(self, spec: QuantizerSpec, weight: Tensor) -> None:
         super().__init__(spec, weight)
         self.step_change = nn.Parameter(torch.zeros(1))
-        self.range = RunningRange(momentum=0.0)
+        self.range = RunningRange(momentum=None)
+
+    def _grid(self, weight: Tensor) -> Tensor:
+        running, learned = self.range, Learned(self.step_change, 0.0)
+        looks_ahead = running.looks_ahead and not is_recomputing()
+        if looks_ahead:
+            running.look_ahead(weight, learned)
+        ranges = running.current()
+        if not running.is_primed and not running.is_running:
+            # Until training fixes it, the step follows the weights, which may still be replaced.
+            follows = (ranges[:, BATCHES] == 0) | (learned.is_untrained & (running.trials_left > 0))
+            ranges = ranges_of_rows(weight.detach().reshape(1, -1)).where(follows, ranges)
+        signed = torch.ones_like(self.step_change, dtype=torch.bool)
+        grid = _lsq_grid(self.bits, signed, ranges[:, MAGNITUDE], self.step_change, weight.numel())
+        if looks_ahead:
+            if not torch.compiler.is_compiling():
+                running.count_backward_of(grid)
+            running.update(ranges.new_empty(3, 0), 0)
+        return grid
 
     def quantize(self, weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
-        self.range.prime(weight)
-        magnitude = self.range.magnitude
-        if not self.range.is_primed:
-            # Until training fixes it, the step follows the weights, which may still be replaced.
-            magnitude = magnitude.where(self.range.state[:, 3] > 0, measure_range(weight)[2].sum())
-        grid = _lsq_grid(self.bits, torch.ones_like(self.range.is_signed), magnitude, self.step_change, weight.numel())
+        grid = self._grid(weight)
         with torch.no_grad():
             encoded = encode_tensor(weight, Encoding(grid, "round_lsq"))
         value = fake_quantize(weight, grid, "round_lsq")
@@ -84,11 +98,14 @@ class PactInput(RangedInput):
     def __init__(self, spec: QuantizerSpec, channels: int, clip: float = 10.0, decay: float = 1e-4) -> None:
         super().__init__(spec, channels)
         self.clip = nn.Parameter(torch.tensor([float(clip)]))
-        self.decay = decay
+        self.decay, self._first_clip = decay, float(clip)
 
-    def grid(self) -> Tensor:
+    def learned(self) -> Learned:
+        return Learned(self.clip, self._first_clip)
+
+    def grid_of(self, ranges: Tensor, elements: int = 1) -> Tensor:
         clip = widened(self.clip).abs()
-        zero, low, high = _levels(self.bits, self.range.is_signed, clip.dtype)
+        zero, low, high = _levels(self.bits, is_signed(ranges), clip.dtype)
         step = clip / (high - zero)
         return make_grid(with_gradient_of(step.clamp(min=_SMALLEST_STEP), step), zero, low, high)
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from fastbin.ops.backend import widened
 from fastbin.ops.rules import sign
 from fastbin.ops.weights import QuantizedWeight
-from fastbin.quantizers.base import rescaled
 from fastbin.quantizers.sign import MagnitudeSignWeight
 from fastbin.quantizers.spec import QuantizerSpec
+from fastbin.quantizers.weights import rescaled
 
 _ALTERNATIONS = 3
 _FIRST_ANGLE = math.pi / 8  # at the paper's pi / 2, neither the weights nor the angle get any gradient
@@ -23,8 +23,10 @@ class RotatedWeight(MagnitudeSignWeight):
     right: Tensor
     rotated_at: Tensor
 
-    def __init__(self, spec: QuantizerSpec, weight: Tensor, angle: float = _FIRST_ANGLE) -> None:
-        super().__init__(spec, weight, surrogate="rbnn")
+    def __init__(
+        self, spec: QuantizerSpec, weight: Tensor, angle: float = _FIRST_ANGLE, surrogate: str = "rbnn"
+    ) -> None:
+        super().__init__(spec, weight, surrogate)
         length = weight[0].numel()
         rows = next(size for size in range(math.isqrt(length), 0, -1) if length % size == 0)
         self.register_buffer("left", nn.init.orthogonal_(torch.empty(rows, rows)))

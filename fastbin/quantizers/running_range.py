@@ -1,17 +1,19 @@
 """The range of a tensor over the batches seen so far."""
 
-import warnings
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from fastbin.ops import host
 from fastbin.ops.backend import uses_kernels, widened
 from fastbin.ops.quantize import measure_range
-from fastbin.ops.ranges import update_range
+from fastbin.ops.ranges import BATCHES, HIGHEST, LOWEST, MAGNITUDE, joined_parts, update_range
 
-_UNCALIBRATED = (-4.0, 4.0, 0.8, 0.0)  # about right for values of unit deviation
+_TRIALS = 2  # steps after the first. The training loop captures its CUDA graph in the fourth.
+_FAR, _VERY_FAR = 4, 16
 _NEGLIGIBLE = 1e-3  # of the highest value
 _AUTOGRAD = ModuleTracker()
 
@@ -21,82 +23,226 @@ def is_recomputing() -> bool:
     return not torch.compiler.is_compiling() and _AUTOGRAD.is_bw
 
 
-class RunningRange(nn.Module):
-    """Holds `state`: lowest value, highest value, mean magnitude and batches seen.
+def is_signed(ranges: Tensor) -> Tensor:
+    """For ranges as [rows, 4], whether each reaches below 0."""
+    return ranges[:, LOWEST] < -_NEGLIGIBLE * ranges[:, HIGHEST]
 
-    In training the first batch sets it, and later ones move it by `momentum`. In mode "observe" it widens
-    to hold all that it is shown, and in mode "frozen", as in evaluation, it stays.
+
+class Learned(NamedTuple):
+    """The parameter with which a quantizer adapts its range, and the value that it starts from."""
+
+    parameter: Tensor
+    start: float
+
+    @property
+    def is_untrained(self) -> Tensor:
+        return (self.parameter == self.start).all()
+
+
+@dataclass
+class _Pass:
+    """What one forward pass of the model has shown so far, in all of its calls of one layer."""
+
+    opened_by: object = None
+    """None outside a tracked model's pass, where each call counts as a pass."""
+    observed: list[tuple[Tensor, int]] = field(default_factory=list)
+    """Each call's range parts and number of elements."""
+    before: Tensor | None = None
+    """The state before the pass, if the pass looked ahead."""
+    is_untrained: Tensor | None = None
+
+
+class RunningRange(nn.Module):
+    """Holds `state`, [1, 4]: lowest value, highest value, mean magnitude and batches seen.
+
+    In training the first batch sets it, and each later pass moves it by `momentum`; 0 widens it, and None
+    keeps it. The first batch may be a shape check, so it is on trial: in the next steps, a batch that is far
+    from it takes its place.
+    In mode "observe" the range widens to hold all that it is shown. In mode "frozen", as in evaluation, it stays.
     """
 
     state: Tensor
+    trials_left: Tensor
+    share: Tensor
+    """0 before any data and then 1. An average of models that began before that holds this share of a range."""
 
-    def __init__(self, momentum: float) -> None:
+    def __init__(self, momentum: float | None) -> None:
         super().__init__()
         self.momentum = momentum
         self.mode: Literal["running", "observe", "frozen"] = "running"
-        self.register_buffer("state", torch.tensor([_UNCALIBRATED]))
-        # True once the state is known to be set, so that a step need not ask the device.
-        self.is_primed = False
-        self._primed_last_pass = self._checked = False
+        self.register_buffer("state", torch.zeros(1, 4))
+        self.register_buffer("trials_left", torch.tensor(float(_TRIALS)))
+        self.register_buffer("share", torch.zeros(()))
+        self._pass = _Pass()
+        self._know(shown=False, settled=False)
+
+    def _know(self, shown: bool, settled: bool) -> None:
+        """Set what the host knows of the buffers, so that a step need not ask the device."""
+        self.is_primed = settled
+        self._was_shown, self._is_verified = shown, False
+        self._steps = self._elements = self._last_elements = 0
 
     @property
     def is_running(self) -> bool:
         return self.training and self.mode == "running"
 
     @property
-    def needs_input(self) -> bool:
-        # A checkpointed pass must be repeated the way it was run.
-        return self.is_running and (not self.is_primed or (is_recomputing() and self._primed_last_pass))
+    def looks_ahead(self) -> bool:
+        """Whether a pass must show its input to `look_ahead` before that is quantized."""
+        return self.is_running and not self.is_primed
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether any batch was seen. This reads from the device."""
-        return bool(self.state[0, 3] > 0)
+        """Whether any batch was seen, other than a shape check on zeros. This reads from the device."""
+        row = self.state[0].tolist()
+        return row[BATCHES] > 0 and (row[MAGNITUDE] > 0 or bool(self.trials_left == 0))
 
     @property
-    def magnitude(self) -> Tensor:
-        return widened(self.state[:, 2])
+    def is_missing(self) -> bool:
+        """Whether a pass has no range to use, and would not take one. Evaluation asks the device until it has."""
+        if self._is_verified or self.is_running or self.state.is_meta:
+            return False
+        is_capturing = self.state.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not (self.training or self.mode != "running" or torch.compiler.is_compiling() or is_capturing):
+            self._is_verified = self._was_shown = self.is_calibrated
+        return not self._was_shown
 
-    @property
-    def is_signed(self) -> Tensor:
-        # A moving average of models never quite forgets the negative end of the first guess.
-        return self.state[:, 0] < -_NEGLIGIBLE * self.state[:, 1]
+    def current(self) -> Tensor:
+        """The range to quantize with, [1, 4], in float32 or wider."""
+        state = widened(self.state)
+        return state if self.is_primed else state / self.share.where(self.share > 0, 1)
 
-    def prime(self, x: Tensor) -> None:
-        """In training, take the range of x if there is none yet."""
-        needed = self.needs_input and x.numel() > 0
-        if not torch.compiler.is_compiling():
-            self._primed_last_pass = needed
-        if needed:
-            first = self.state.clone()
-            update_range(uses_kernels(x), first, measure_range(x), 0.0)
-            self.state.copy_(self.state.where(self.state[:, 3:] > 0, first))
-            self.is_primed = True
-
-    def warn_if_unset(self) -> None:
-        if self.is_primed or self._checked or self.training or torch.compiler.is_compiling() or self.state.is_meta:
-            return
-        self.is_primed, self._checked = self.is_calibrated, True  # once, since it waits for the device
-        if not self.is_primed:
-            warnings.warn(
-                "A quantized model is evaluated with guessed ranges. Train it, or call fastbin.calibrate.",
-                stacklevel=1,
-            )
-
-    def update(self, observed: Tensor) -> None:
-        if observed.shape[1] > 0:
-            momentum = 0.0 if self.mode == "observe" else self.momentum
-            update_range(uses_kernels(self.state), self.state, observed, momentum)
-
-    def watch(self, x: Tensor) -> None:
-        if self.mode == "observe":
-            self.update(measure_range(x))
+    def set(self, lowest: Tensor | float, highest: Tensor | float, magnitude: Tensor | float) -> None:
+        """Take this range as calibrated."""
+        self.state[0, LOWEST], self.state[0, HIGHEST], self.state[0, MAGNITUDE] = lowest, highest, magnitude
+        self.state[0, BATCHES] = 1
+        self._settle()
 
     def clear(self) -> None:
         """Let the next batch set the range."""
-        self.state[:, 3] = 0
-        self.is_primed = False
+        self.state.zero_()
+        self.share.zero_()
+        self.trials_left.fill_(_TRIALS)
+        self._know(shown=False, settled=False)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self.is_primed = False
+    def _settle(self) -> None:
+        self.trials_left.zero_()
+        self.share.fill_(1)
+        self.is_primed = self._was_shown = True
+
+    def start_observing(self) -> None:
+        """Let the next input that is watched replace the range."""
+        self._elements = 0
+
+    def watch(self, x: Tensor) -> None:
+        """In mode "observe", widen the range to hold x. The mean magnitude is that of all elements so far."""
+        if self.mode != "observe" or x.numel() == 0:
+            return
+        if self._elements == 0 or x.numel() != self._last_elements:
+            self.state[:, BATCHES] = self._elements / x.numel()
+        self._elements, self._last_elements = self._elements + x.numel(), x.numel()
+        update_range(uses_kernels(self.state), self.state, measure_range(x), 0.0)
+        self._is_verified = False
+        if not self.is_primed:
+            self._settle()
+
+    @torch.no_grad()
+    def look_ahead(self, x: Tensor, learned: Learned | None = None) -> None:
+        """Take the range of x if there is none, or if the one on trial does not fit x.
+
+        Until `learned` has been trained any batch replaces it, so that it is that of the first real step.
+        """
+        if x.numel() == 0:
+            return
+        this = self._pass
+        if this.before is None:
+            this.before = self.current().clone()
+            this.is_untrained = learned.is_untrained if learned and learned.parameter.requires_grad else None
+            self.share.fill_(1)
+        old, new = this.before, torch.zeros_like(this.before)
+        update_range(uses_kernels(x), new, joined_parts([*this.observed, (measure_range(x), x.numel())]), 0.0)
+        # A moving average soon catches up with a range that has grown. Gradient descent does not.
+        misfits = _misfits(old, new, growth=_FAR if learned is not None and self._steps else _VERY_FAR)
+        if this.is_untrained is not None:
+            misfits = misfits | this.is_untrained
+        restarts = (old[:, BATCHES] == 0) | (misfits & (self.trials_left > 0))
+        self.state.copy_(new.where(restarts & (new[:, BATCHES] > 0), old))
+        self._was_shown = True
+
+    def count_backward_of(self, grid: Tensor) -> None:
+        """A learned range's trial counts only the passes that train, which a backward through its grid shows."""
+        if self.looks_ahead and grid.requires_grad and not self._pass.observed:
+            grid.register_hook(self._count_backward)
+
+    def _count_backward(self, _: Tensor) -> None:
+        self._steps += 1
+
+    def update(self, observed: Tensor, elements: int) -> None:
+        """Take note of one call's range parts. The range moves once, when the model's pass ends."""
+        if observed.shape[1] > 0:
+            self._pass.observed.append((observed, elements))
+        if self._pass.opened_by is None:
+            self._end_pass()
+
+    def open_pass(self, opener: object) -> None:
+        if self._pass.opened_by is None:
+            self._pass.opened_by = opener
+
+    def close_pass(self, opener: object) -> None:
+        if self._pass.opened_by is opener:
+            self._pass.opened_by = None
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        this = self._pass
+        if this.observed:
+            if self.momentum is not None:
+                update_range(uses_kernels(self.state), self.state, joined_parts(this.observed), self.momentum)
+            if self.is_primed and torch.compiler.is_compiling():  # where the host stopped counting early
+                self.trials_left.sub_(1).clamp_(min=0)
+            this.observed = []
+        if this.before is not None:
+            self._count_trial(this.before, this.is_untrained)
+            this.before = this.is_untrained = None
+
+    def _count_trial(self, before: Tensor, is_untrained: Tensor | None) -> None:
+        counts = before[0, BATCHES] > 0
+        self.trials_left.sub_((counts if is_untrained is None else counts & ~is_untrained).float()).clamp_(min=0)
+        if torch.compiler.is_compiling():
+            # Counting would compile each step anew. A learned range looks ahead until `start_epoch`.
+            self.is_primed = is_untrained is None
+            return
+        if is_untrained is None:
+            is_over, self._steps = self._steps >= _TRIALS, self._steps + 1
+        else:
+            is_over = self._steps >= _TRIALS and not (host.is_readable(is_untrained) and is_untrained)
+        if is_over:
+            self._settle()
+
+    def end_finished_trial(self) -> None:
+        """Stop looking ahead if the trial is over. This reads from the device."""
+        if not self.is_primed and not self.state.is_meta and self.trials_left == 0 and self.share == 1:
+            self.is_primed = self._was_shown = self.is_calibrated
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state = state_dict.get(prefix + "state")
+        if state is not None and prefix + "share" not in state_dict and state.shape == self.state.shape:
+            is_set = (state[0, BATCHES] > 0).to(state.dtype)  # 0.1.0 saved the state alone
+            added = {"state": state * is_set, "share": is_set, "trials_left": _TRIALS * (1 - is_set)}
+            state_dict = state_dict | {prefix + name: tensor for name, tensor in added.items()}
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if state is not None and not self.state.is_meta:
+            self._know(shown=self.is_calibrated, settled=False)
+            self.end_finished_trial()
+
+    def _replicate_for_data_parallel(self) -> Self:
+        replica = super()._replicate_for_data_parallel()
+        replica._pass = _Pass()  # each runs in a thread of its own
+        return replica
+
+
+def _misfits(old: Tensor, new: Tensor, growth: float) -> Tensor:
+    """Whether `old` is of no use for the batch `new`."""
+    old_span, new_span = (each[:, HIGHEST] - each[:, LOWEST] for each in (old, new))
+    has_shrunk = (_FAR * new_span < old_span) | (_FAR * new[:, MAGNITUDE] < old[:, MAGNITUDE])
+    return has_shrunk | (new[:, MAGNITUDE] > growth * old[:, MAGNITUDE]) | (is_signed(new) != is_signed(old))

@@ -16,7 +16,7 @@ def check_bits(bits: object) -> int:
 
 @dataclass(frozen=True)
 class QuantizerSpec:
-    """A kind from `fastbin.quantizers.catalog`, its bit width, and the arguments of its class."""
+    """A registered quantizer's name, its bit width, and further arguments of its class, which must be JSON."""
 
     kind: str
     bits: int = 1
@@ -28,4 +28,5 @@ class QuantizerSpec:
         check_bits(self.bits)
 
     def with_options(self, **options: Any) -> Self:
+        """The same spec with these options added or changed."""
         return replace(self, options={**self.options, **options})

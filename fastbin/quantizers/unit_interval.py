@@ -7,8 +7,9 @@ from fastbin.ops.backend import widened
 from fastbin.ops.quantize import Encoding, encode_tensor, fake_quantize
 from fastbin.ops.rules import SMALLEST_SCALE, make_grid
 from fastbin.ops.weights import QuantizedWeight
-from fastbin.quantizers.base import InputQuantizer, WeightQuantizer
+from fastbin.quantizers.inputs import InputQuantizer
 from fastbin.quantizers.spec import QuantizerSpec
+from fastbin.quantizers.weights import WeightQuantizer
 
 
 def _unit_grid(bits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,6 +22,7 @@ class StepInput(InputQuantizer):
     """BBG: 1 above 0.5 and otherwise 0. The gradient passes strictly between 0 and 1."""
 
     rule = "round_open"
+    only_binary = True
     table: Tensor
 
     def __init__(self, spec: QuantizerSpec, channels: int, standardize: bool = False) -> None:

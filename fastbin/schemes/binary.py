@@ -1,4 +1,4 @@
-"""The binary methods. A new one is a new entry here; docs/schemes.md has their formulas."""
+"""The binary methods that are made of the built-in quantizers. docs/schemes.md has their formulas."""
 
 from typing import Any
 

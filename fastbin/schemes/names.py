@@ -1,9 +1,12 @@
 """Schemes by name, the multi-bit families among them."""
 
 import re
+from dataclasses import replace
 
-from fastbin.errors import FastbinError, unknown_choice
+from fastbin.errors import FastbinError
 from fastbin.quantizers import QuantizerSpec
+from fastbin.quantizers.catalog import check_specs
+from fastbin.quantizers.registry import Registry
 from fastbin.schemes.binary import BINARY_SCHEMES, DOUBLE_SKIP
 from fastbin.schemes.scheme import BlockForm, Scheme
 
@@ -15,7 +18,29 @@ _FAMILIES = {  # prefix: kinds of weight and input quantizer
     "dorefa-": ("dorefa", "dorefa"),
 }
 _MULTI_BIT = re.compile(r"(?P<family>[a-z]+-)?(?:w(\d{1,4})a(\d{1,4})|(\d{1,4})w(\d{1,4})a)")
-SCHEME_NAMES = ("float", *BINARY_SCHEMES, *(f"{family}wNaM" for family in _FAMILIES))
+SCHEMES: Registry[Scheme] = Registry("scheme", {"float": Scheme("float"), **BINARY_SCHEMES})
+
+
+def scheme_names() -> tuple[str, ...]:
+    """The registered names, and a pattern for each multi-bit family."""
+    return (*SCHEMES, *(f"{family}wNaM" for family in _FAMILIES))
+
+
+def register_scheme(name: str | Scheme, scheme: Scheme | None = None) -> Scheme:
+    """Let `get_scheme`, `quantize` and `--scheme` find a scheme, and return it under that name.
+
+    Call it as `register_scheme(name, scheme)`, or as `register_scheme(scheme)` for the scheme's own name.
+    """
+    if isinstance(name, Scheme):
+        name, scheme = name.name, name
+    if not isinstance(scheme, Scheme):
+        raise FastbinError(f"register_scheme takes a Scheme, not {scheme!r}.")
+    name = str(name).strip().lower()
+    if (match := _MULTI_BIT.fullmatch(name)) and (match["family"] or "") in _FAMILIES:
+        raise FastbinError(f"{name!r} is one of fastbin's own schemes. Choose another name.")
+    check_specs(scheme.weight, scheme.activation)
+    SCHEMES.add(name, replace(scheme, name=name))
+    return SCHEMES[name]
 
 
 def get_scheme(scheme: str | Scheme) -> Scheme:
@@ -23,14 +48,12 @@ def get_scheme(scheme: str | Scheme) -> Scheme:
     if isinstance(scheme, Scheme):
         return scheme
     name = str(scheme).strip().lower()
-    if name == "float":
-        return Scheme("float")
-    if name in BINARY_SCHEMES:
-        return BINARY_SCHEMES[name]
+    if name in SCHEMES:
+        return SCHEMES[name]
     match = _MULTI_BIT.fullmatch(name)
     if match is None or (match["family"] or "") not in _FAMILIES:
         examples = [f"{family}w{n}a{m}" for family in _FAMILIES for n in (2, 4, 8) for m in (2, 4, 8)]
-        raise unknown_choice("scheme", name, ["float", *BINARY_SCHEMES, *examples])
+        raise SCHEMES.unknown(name, [*SCHEMES, *examples])
     weight_bits, input_bits = (int(bits) for bits in match.groups()[1:] if bits is not None)
     return _multi_bit(match["family"] or "", weight_bits, input_bits)
 

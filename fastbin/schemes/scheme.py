@@ -1,10 +1,13 @@
 """The description of a method."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, get_args
 
-from fastbin.errors import unknown_choice
+from fastbin.errors import FastbinError, unknown_choice
 from fastbin.quantizers import QuantizerSpec
+from fastbin.quantizers.catalog import takes_option
+from fastbin.quantizers.registry import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
+from fastbin.quantizers.surrogates import SURROGATES
 
 Shortcut = Literal["none", "block", "conv", "gated"]
 BlockActivation = Literal["keep", "none", "hardtanh", "rprelu"]
@@ -42,7 +45,9 @@ class Scheme:
 
     name: str
     weight: QuantizerSpec | None = None
+    """None leaves the weights in float."""
     activation: QuantizerSpec | None = None
+    """The quantizer of each layer's input. None leaves it in float."""
     block: BlockForm = BlockForm()
     placement: Placement = "inputs"
     """With "outputs" a ResNet's shortcuts and last output are quantized too, and its stem at 8 bits."""
@@ -53,6 +58,23 @@ class Scheme:
 
     def __post_init__(self) -> None:
         _check("placement", self.placement, Placement)
+
+    def with_surrogate(self, *, weight: str | None = None, activation: str | None = None) -> Self:
+        """The same scheme with other surrogate gradients for its signs: built-in ones, or registered ones."""
+        changes: dict[str, Any] = {}
+        for role, surrogate, registry in (
+            ("weight", weight, WEIGHT_QUANTIZERS),
+            ("activation", activation, INPUT_QUANTIZERS),
+        ):
+            if surrogate is None:
+                continue
+            SURROGATES.find(surrogate)
+            spec = getattr(self, role)
+            if spec is None or not takes_option(registry.find(spec.kind), "surrogate"):
+                how = "float" if spec is None else f"quantized by {spec.kind}, which takes none"
+                raise FastbinError(f"The {role}s of {self.name} cannot have a surrogate: they are {how}.")
+            changes[role] = spec.with_options(surrogate=surrogate)
+        return replace(self, **changes)
 
     @property
     def is_binary(self) -> bool:

@@ -118,8 +118,8 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_guessed_ranges_are_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="calibrate"):
+def test_guessed_ranges_are_refused(tmp_path):
+    with pytest.raises(FastbinError, match="calibrate"):
         fastbin.export(fastbin.create_model("resnet20_cifar", "w4a4"), tmp_path / "m.safetensors")
 
 

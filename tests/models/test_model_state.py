@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -134,9 +133,9 @@ def test_full_precision_is_the_float_model_and_8_bits_come_close(name):
 def test_calibration_takes_the_extremes_of_all_batches_and_changes_nothing_else():
     model, images = trained("resnet18", "w4a4").train(), photos()
     before = state_of(model)
-    fastbin.calibrate(model, iter([images[:2], (images[2:4], None), {"images": images[4:]}]))
+    fastbin.calibrate(model, iter([images[:2], (images[2:4], None), {"images": images[4:]}]), method="minmax")
     changed = {key for key, tensor in model.state_dict().items() if not tensor.equal(before[key])}
-    assert changed == {key for key in before if key.endswith("range.state")}
+    assert {key for key in before if key.endswith("range.state")} <= changed <= {k for k in before if ".range." in k}
     assert model.training
     stem = model.eval().maxpool(model.act1(model.bn1(model.conv1(images))))
     expected = torch.stack([stem.min(), stem.max()])
@@ -154,14 +153,6 @@ def test_a_failed_calibration_keeps_the_ranges(batches):
     with pytest.raises(FastbinError, match=r"(?i)calibrat"):
         fastbin.calibrate(model, batches)
     assert_same(model.state_dict(), before)
-
-
-def test_evaluating_without_ranges_warns():
-    model = fastbin.quantize(OwnNet(), "w4a4", photos(1)).eval()
-    with pytest.warns(UserWarning, match="fastbin.calibrate"):
-        model(photos())
-    with warnings.catch_warnings(action="error"):
-        fastbin.calibrate(model, [photos()])(photos())
 
 
 def test_ranges_observed_in_float_serve_a_frozen_pass():

@@ -1,0 +1,44 @@
+"""Telling ranges where a model's forward pass begins and ends."""
+
+from typing import Any
+
+from torch import nn
+
+from fastbin.quantizers.ranged import RangedInput
+from fastbin.quantizers.running_range import RunningRange
+
+
+class _PassHooks:
+    def __init__(self, ranges: list[RunningRange]) -> None:
+        self.ranges = ranges
+
+    def open(self, *_: Any) -> None:
+        for running in self.ranges:
+            running.open_pass(self)
+
+    def close(self, *_: Any) -> None:
+        for running in self.ranges:
+            running.close_pass(self)
+
+
+def is_pass_hook(hook: object) -> bool:
+    return isinstance(getattr(hook, "__self__", None), _PassHooks)
+
+
+def track_passes(model: nn.Module) -> None:
+    """Let a layer that one call of `model` runs several times take the range of all those runs together.
+
+    Conversion does this. Call it for a model that is built of quantized layers or parts by hand.
+    """
+    stop_tracking_passes(model)
+    if ranges := [module.range for module in model.modules() if isinstance(module, RangedInput)]:
+        hooks = _PassHooks(ranges)
+        model.register_forward_pre_hook(hooks.open)
+        model.register_forward_hook(hooks.close, always_call=True)
+
+
+def stop_tracking_passes(model: nn.Module) -> None:
+    for hooks in (model._forward_pre_hooks, model._forward_hooks):
+        for key in [key for key, hook in hooks.items() if is_pass_hook(hook)]:
+            del hooks[key]
+            model._forward_hooks_always_called.pop(key, None)
