@@ -19,6 +19,7 @@ from fastbin.layers.modules import QuantStdConv2d
 from fastbin.layers.offsets import Offsets
 from fastbin.models.conversion.convert import kind_of, plan_of
 from fastbin.models.conversion.probe import evaluating
+from fastbin.models.files.labels import metadata_of
 from fastbin.models.files.model_file import ModelFile, describe, skeleton
 from fastbin.models.precision import modules_of
 from fastbin.ops.backend import widened
@@ -267,4 +268,4 @@ def freeze(model: nn.Module) -> nn.Module:
     if is_packed(model):
         return plain_copy(model).cpu()
     model = plain_copy(model)
-    return _install(model, packed_state(model), getattr(model, "metadata", {}))
+    return _install(model, packed_state(model), metadata_of(model))
