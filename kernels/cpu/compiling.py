@@ -18,7 +18,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 
 
 @functools.cache
-def _sources() -> str:
+def source_digest() -> str:
+    """Changes with any source file of the CPU's kernels."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
@@ -27,7 +28,7 @@ class _Cache(FunctionCache):
     """Numba's own cache would miss a change in another file that a kernel calls into."""
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return signature, codegen.magic_tuple(), tuple(sorted(FEATURES)), _sources()
+        return signature, codegen.magic_tuple(), tuple(sorted(FEATURES)), source_digest()
 
 
 def _describe(captured: Any) -> str:
@@ -48,13 +49,13 @@ def helper(function: Callable) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
 
 
-def kernel(function: Callable, named_after: Callable | None = None) -> Any:
-    """Compile a function that Python calls, and keep it on disk. A closure is compiled once for each set of values."""
+def kernel(function: Callable, named_after: Callable | None = None, from_python: bool = True) -> Any:
+    """Compile a function and keep it on disk. A closure is compiled once for each set of values."""
     if named_after is None:
         function.__qualname__ = distinct_name(function)
     else:
         function.__qualname__, function.__module__ = f"{named_after.__qualname__}_start", named_after.__module__
-    compiled = numba.njit(function, **_OPTIONS)
+    compiled = numba.njit(function, no_cpython_wrapper=not from_python, **_OPTIONS)
     with contextlib.suppress(RuntimeError):  # no folder can be written, so each process compiles
         compiled._cache = _Cache(named_after or function)
     return compiled

@@ -36,6 +36,11 @@ if hasattr(os, "register_at_fork"):  # a forked child would wait forever for thr
     os.register_at_fork(after_in_child=_forget_team)
 
 
+def team_entry() -> int:
+    """The address of `GOMP_parallel`, or 0 where kernels must stay on one thread."""
+    return _start_team
+
+
 def thread_count() -> int:
     """How many threads a kernel that is started now will have, at most."""
     return torch.get_num_threads() if _start_team else 1

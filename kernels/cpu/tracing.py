@@ -9,6 +9,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +21,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from fastbin.kernels.cpu.target import LANES
 
-_builders: list[ir.IRBuilder] = []  # Numba's compiler lock keeps other threads out
+_builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
 def builder() -> ir.IRBuilder:
     """Where the function that is being compiled takes its next instruction."""
-    return _builders[-1]
+    return _builder.get()
 
 
 def llvm_type(dtype: types.Type, lanes: int = 0) -> ir.Type:
@@ -124,16 +125,17 @@ def _pack(result: Any) -> tuple[types.Type, ir.Value]:
 
 
 @contextmanager
-def _emitting(into: ir.IRBuilder) -> Iterator[None]:
-    _builders.append(into)
+def emitting(into: ir.IRBuilder) -> Iterator[None]:
+    """Let inline functions write into this builder."""
+    token = _builder.set(into)
     try:
         yield
     finally:
-        _builders.pop()
+        _builder.reset(token)
 
 
 def _emit(function: Callable, into: ir.IRBuilder, kinds: Any, values: Any) -> tuple[types.Type, ir.Value]:
-    with _emitting(into):
+    with emitting(into):
         return _pack(function(*map(_unpack, kinds, values)))
 
 

@@ -291,9 +291,9 @@ def column(memory: Memory, at: Any, step: Any, rows: int) -> Value:
 
 @inline
 def prefetch(memory: Memory, at: Any) -> None:
-    """Ask for the cache line of an element, which need not exist."""
+    """Ask for an element, which need not exist, to be brought into the second-level cache."""
     place = builder().bitcast(builder().gep(memory.pointer, [scalar(at).only]), cgutils.voidptr_t)
-    call("llvm.prefetch.p0", ir.VoidType(), place, _WORD(0), _WORD(3), _WORD(1))
+    call("llvm.prefetch.p0", ir.VoidType(), place, _WORD(0), _WORD(2), _WORD(1))
 
 
 # Types
@@ -415,6 +415,12 @@ def to_bits(truths: Value) -> Value:
     words = [b.zext(b.bitcast(_truth(part), ir.IntType(LANES)), llvm_type(uint64)) for part in truths.parts.flat]
     shifted = [Value(uint64, 0, word) << number * LANES for number, word in enumerate(words)]
     return functools.reduce(lambda low, high: low | high, shifted)
+
+
+@inline
+def any_true(truths: Value) -> Value:
+    merged = functools.reduce(builder().or_, truths.parts.flat)
+    return to_bits(Value(boolean, LANES, merged)) != 0
 
 
 @inline
