@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
+from fastbin.ops.ranges import BATCHES
 from fastbin.quantizers.registry import Registry
 from fastbin.quantizers.spec import QuantizerSpec
 
@@ -39,6 +40,8 @@ class Quantizer(nn.Module):
     signature: Tensor
     fixed_point_bits: Tensor
     """The bit width plus a half. Averaging models truncates integers, which would turn a plain 3 into 2."""
+    trained_bits: Tensor
+    """In the same form, the width at which a gradient last passed, or 0."""
 
     def __init__(self, spec: QuantizerSpec) -> None:
         super().__init__()
@@ -51,11 +54,34 @@ class Quantizer(nn.Module):
         self._buffers["bits"] = torch.tensor(spec.bits)  # for the state alone, which brings it up to date
         self.register_buffer("signature", torch.tensor(self._signature))
         self.register_buffer("fixed_point_bits", _in_fixed_point(torch.tensor(spec.bits)))
+        self.register_buffer("trained_bits", torch.zeros(1, dtype=torch.int64))
+        self._awaits_gradient = True
 
     @property
     def bits(self) -> Tensor:
         """The current bit width: a 0-d integer tensor, which may be written in place."""
         return self.fixed_point_bits.view(torch.int32)[_WHOLE_PART]
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether training has passed a gradient through it at its present width. This reads from the device."""
+        return int(self.trained_bits) // _ONE == int(self.bits)
+
+    def note_new_bits(self, lasting: bool) -> None:
+        """Widths that are drawn anew for each step are not `lasting`, and training at them does not count."""
+        self.__dict__["_awaits_gradient"] = lasting
+
+    def note_output(self, output: Tensor) -> None:
+        """Take note of its layer's output, whose gradient shows that it is being trained."""
+        if self._awaits_gradient and self.adjustable and self.training and self.enabled and output.requires_grad:
+            if torch.compiler.is_compiling():  # where a hook may change nothing
+                self.trained_bits.copy_(self.fixed_point_bits)
+            else:
+                output.register_hook(self._note_gradient)
+
+    def _note_gradient(self, _: Tensor) -> None:
+        self.trained_bits.copy_(self.fixed_point_bits)
+        self._awaits_gradient = False
 
     @property
     def has_own_forward(self) -> bool:
@@ -89,12 +115,20 @@ class Quantizer(nn.Module):
                 "saved from another. Use fastbin.load for the saved scheme, or fastbin.models.open_model "
                 "to change it."
             )
-        key, bits = prefix + "fixed_point_bits", state_dict.get(prefix + "bits")
-        if bits is None:
-            exact = self.fixed_point_bits
-        else:  # 0.1.0 saved the plain width alone
-            exact = state_dict.get(key, _in_fixed_point(bits.round() if bits.is_floating_point() else bits))
-        super()._load_from_state_dict(state_dict | {key: exact.long()}, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict | self._exact_widths(state_dict, prefix), prefix, *args, **kwargs)
+        self._awaits_gradient = True
+
+    def _exact_widths(self, state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+        """0.1.0 saved the plain width alone. Such a quantizer counts as trained, unless its range is unset."""
+        exact, bits = self.fixed_point_bits, state.get(prefix + "bits")
+        if bits is not None:
+            plain = _in_fixed_point(bits.round() if bits.is_floating_point() else bits)
+            exact = state.get(prefix + "fixed_point_bits", plain).long()
+        trained = state.get(prefix + "trained_bits", self.trained_bits)
+        if prefix + "signature" in state and prefix + "trained_bits" not in state and self.adjustable:
+            ranges = state.get(prefix + "range.state")
+            trained = exact * (ranges is None or bool(ranges[0, BATCHES] > 0))
+        return {prefix + "fixed_point_bits": exact, prefix + "trained_bits": trained}
 
     def _is_own(self, signature: Tensor) -> bool:
         """In an average of saved states, it has been through float32."""
