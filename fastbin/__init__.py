@@ -3,7 +3,8 @@
 from fastbin.calibration import calibrate
 from fastbin.deploy import export
 from fastbin.errors import FastbinError
-from fastbin.layers import QuantConv2d, QuantLinear, batched_weights
+from fastbin.fusion import Shortcut, Unit, register_block
+from fastbin.layers import QuantConv1d, QuantConv2d, QuantConvTranspose2d, QuantLinear, batched_weights
 from fastbin.loading import load
 from fastbin.models import (
     after_step,
@@ -15,14 +16,23 @@ from fastbin.models import (
     start_epoch,
     summary,
 )
+from fastbin.objectives.cmim_loss import CMIMLoss
+from fastbin.objectives.ssql_loss import SSQLLoss
 from fastbin.ops.backend import use_backend
-from fastbin.schemes import Scheme, get_scheme
+from fastbin.quantizers import register_quantizer, register_surrogate
+from fastbin.schemes import Scheme, get_scheme, register_scheme
 
 __all__ = [
+    "CMIMLoss",
     "FastbinError",
+    "QuantConv1d",
     "QuantConv2d",
+    "QuantConvTranspose2d",
     "QuantLinear",
+    "SSQLLoss",
     "Scheme",
+    "Shortcut",
+    "Unit",
     "after_step",
     "batched_weights",
     "calibrate",
@@ -32,6 +42,10 @@ __all__ = [
     "get_scheme",
     "load",
     "quantize",
+    "register_block",
+    "register_quantizer",
+    "register_scheme",
+    "register_surrogate",
     "save",
     "set_bits",
     "start_epoch",

@@ -1,5 +1,6 @@
 """`fastbin COMMAND`, or `python -m fastbin.cli COMMAND`."""
 
+import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -12,9 +13,11 @@ from fastbin.cli.listing import list_names
 from fastbin.cli.model_files import export, summary
 from fastbin.cli.plot import PLOTS
 from fastbin.errors import FastbinError
+from fastbin.plugins import load_plugins
 
 DESCRIPTION = """Inspect, evaluate and export binary and 2-8 bit networks.
 
+With any command, --plugin MODULE imports your own quantizers, schemes and blocks first.
 To train one, launch a recipe: accelerate launch -m fastbin.recipes.qat --help"""
 
 
@@ -32,7 +35,17 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
+def _without_plugins(arguments: list[str]) -> list[str]:
+    """Load the plugins, which any command takes, and return the other arguments."""
+    parser = argparse.ArgumentParser("fastbin", add_help=False, allow_abbrev=False)
+    parser.add_argument("--plugin", action="append", default=[])
+    own, others = parser.parse_known_args(arguments)
+    load_plugins(own.plugin)
+    return others
+
+
 def _run(arguments: list[str]) -> None:
+    arguments = _without_plugins(arguments)
     if arguments == ["--version"]:
         print(f"fastbin {version('fastbin')}")
     elif arguments[:1] == ["plot"]:

@@ -10,7 +10,7 @@ import timm
 from tyro.conf import Positional
 
 from fastbin.errors import unknown_choice
-from fastbin.schemes import SCHEME_NAMES, get_scheme
+from fastbin.schemes import get_scheme, scheme_names
 
 
 def _models() -> dict[str, str]:
@@ -50,7 +50,7 @@ def list_names(kind: Positional[Literal["models", "schemes", "recipes"]], patter
         pattern: A part of the name, or a pattern such as 'resnet*_cifar'.
     """
     if kind == "schemes":
-        entries = {name: _scheme(name) for name in SCHEME_NAMES}
+        entries = {name: _scheme(name) for name in scheme_names()}
     else:
         entries = _models() if kind == "models" else _recipes()
     glob = (pattern if "*" in pattern else f"*{pattern}*").lower()
