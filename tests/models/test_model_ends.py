@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import roi_align
 
 import fastbin
 from fastbin import FastbinError
@@ -64,7 +65,8 @@ class ManyHeads(nn.Module):
         features = self.body(self.stem(x)).relu()
         coarse = self.coarse(features)
         colour, boxes = self.colour(features.mean((2, 3))), self.boxes(features).exp() * 8
-        mask = self.mask(self.refine(coarse) + features)
+        regions = roi_align(features, [boxes.flatten()[None, :4]], tuple(features.shape[2:]))
+        mask = self.mask(self.refine(coarse) + regions)
         return {"colour": colour, "rest": [boxes, F.interpolate(coarse, scale_factor=2), mask, features]}
 
 

@@ -154,8 +154,9 @@ class _Tracker(TorchFunctionMode):
         """Note what this operation shows of the layers, and return the trace of its result."""
         traces = [self.trace(tensor) for tensor in tensors_in(arguments)] or [_Trace(Origin.CONSTANTS)]
         first, origin = traces[0], max(trace.origin for trace in traces)
-        # What is detached, such as a detector's proposals, only steers the layers that follow.
-        sources = frozenset().union(*(trace.sources for trace in traces if name != "detach"))
+        # What is detached, and the boxes of a detector, only steer the layers that follow.
+        carriers = [] if name == "detach" else traces[:1] if "roi_" in name else traces
+        sources = frozenset().union(*(trace.sources for trace in carriers))
         if name in _PRODUCTS:
             for trace in traces:
                 if trace.weight_of is not None:
