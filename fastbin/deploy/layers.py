@@ -49,19 +49,15 @@ class PackedLayer(EngineLayer, QuantLayer):
         return QuantizedWeight(value, self.weight_codes, frozen.scale, frozen.zero)
 
     @property
-    def multiplies_integers(self) -> bool:
-        return self.quantizes_input and self.quantizes_weight
-
-    @property
     def takes_epilogue(self) -> bool:
-        return self.multiplies_integers and self.output_scale is None
+        return self.multiplies_integers and self.ends_with_product
 
     def run_unit(self, flow: Flow, epilogue: Epilogue | None, with_values: bool = True) -> Flow:
         inputs, weights = self.input_quantizer, self.weight_quantizer
         assert inputs is not None
         for tap in self.taps:
             tap.append(flow.value)
-        encoded = flow.encoded or inputs.encode(inputs.prepare(flow.value))
+        encoded = flow.encoded or inputs.encode(self.prepare(flow.value))
         filters = Filters(
             self.weight_codes, weights.scale, weights.zero, self.product_bias, self.padding_codes, self.corrections
         )
@@ -73,8 +69,10 @@ class PackedLayer(EngineLayer, QuantLayer):
     def convolve(self, x: Tensor, encoded: Encoded | None = None, *_: Any, **__: Any) -> Convolved:
         if not self.multiplies_integers:
             return super().convolve(x)
-        output = self.run_unit(Flow(x, encoded), None).value
-        return Convolved(output if self.output_scale is None else self.output_scale(output), None, x)
+        assert self.input_quantizer is not None
+        prepared = self.prepare(x)
+        output = self.run_unit(Flow(x, encoded or self.input_quantizer.encode(prepared)), None).value
+        return Convolved(self.complete(output, prepared), None, x)
 
 
 class PackedConv2d(PackedLayer, QuantConv2d):  # type: ignore[override]

@@ -75,7 +75,7 @@ def after_convolution(tail: Tail, x: Tensor, moments: Tensor | None = None, stem
     epilogue, quantizer, left = _epilogue(tail, statistics, x if stem is None else x[:, :, ::2, ::2])
     out, encoded = epilogue.apply(x, from_batch, stem)
     if quantizer is not None and encoded is not None and encoded.encoding.observe:
-        quantizer.record(encoded.encoding, encoded.observed)
+        quantizer.record(encoded.encoding, encoded.observed, encoded.codes.numel())
     return Flow(out if left is None else left(out), encoded)
 
 

@@ -100,6 +100,6 @@ def quantizer_to_feed(consumer: nn.Module | None) -> InputQuantizer | None:
     if not (isinstance(consumer, QuantConv2d) and is_fusable_conv(consumer)):
         return None
     quantizer = consumer.input_quantizer
-    if quantizer is None or quantizer.needs_input or not (consumer.quantizes_input and consumer.quantizes_weight):
+    if quantizer is None or quantizer.needs_input or not consumer.multiplies_integers:
         return None
     return quantizer

@@ -37,7 +37,7 @@ def is_registered(module: nn.Module) -> bool:
 
 def registered_units(block: nn.Module) -> list[Unit]:
     """The units as their author described them, before any block form."""
-    kind = own_class(block) if isinstance(block, RegisteredBlock) else type(block)
+    kind = own_class(block)
     if kind not in _DESCRIPTIONS:
         raise FastbinError(f"This model runs {kind.__name__} as a registered block. Call fastbin.register_block first.")
     return list(_DESCRIPTIONS[kind](block))

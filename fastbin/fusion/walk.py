@@ -20,7 +20,7 @@ from fastbin.fusion.unit import Flow, Shortcut, Step, Unit, reads_input
 from fastbin.layers.fusing import may_bypass
 from fastbin.layers.tracing import TracedWhole, run_traceably
 from fastbin.ops.conv import Convolved
-from fastbin.ops.quantize import Encoding, fake_quantize
+from fastbin.ops.quantize import Encoding
 
 Link = list[Unit] | nn.Module
 """A block's units, or a module that must be called."""
@@ -83,7 +83,8 @@ def run_modules(owner: nn.Module, chain: Callable[[], list[Link]], x: Tensor) ->
     """Run a chain of `owner`'s modules on x, channels-last inside unless a hook could tell: the kernels prefer it."""
 
     def run(x: Tensor) -> Tensor:
-        if not repays_fusing(x) or x.dim() != 4 or x.stride(1) == 1 or not all(map(may_bypass, owner.modules())):
+        inside = (module for module in owner.modules() if module is not owner)
+        if not repays_fusing(x) or x.dim() != 4 or x.stride(1) == 1 or not all(map(may_bypass, inside)):
             return run_chain(x, chain())
         return run_chain(x.clone(memory_format=torch.channels_last), chain()).contiguous()
 
@@ -133,8 +134,9 @@ def _through(steps: Sequence[Step | Unit], x: Tensor) -> Tensor:
 def _shortcut_rounding(flow: Flow, units: Sequence[Unit]) -> Encoding | None:
     """It is read before the first layer runs, which moves the range."""
     for unit in units:
-        if unit.shortcut is not None and unit.shortcut.quantizer is not None and unit.shortcut.quantizer.enabled:
-            return unit.shortcut.quantizer.encoding(flow.value) if flow.encoded is None else flow.encoded.encoding
+        quantizer = None if unit.shortcut is None else unit.shortcut.quantizer
+        if quantizer is not None and quantizer.enabled:
+            return quantizer.encoding(quantizer.prepare(flow.value)) if flow.encoded is None else flow.encoded.encoding
     return None
 
 
@@ -143,7 +145,7 @@ def _shortcut(shortcut: Shortcut | None, own: Flow, entry: Flow, rounding: Encod
         return None
     x = (own if shortcut.source == "unit" else entry).value
     if rounding is not None and shortcut.quantizer is not None:
-        x = fake_quantize(x, rounding.grid, rounding.rule)
+        x = shortcut.quantizer.requantize(x, rounding)
     return _through(shortcut.steps, x)
 
 

@@ -17,6 +17,7 @@ from fastbin.models.conversion.bypass import add_bypass
 from fastbin.models.conversion.plan import LayerPlan, Plan, make_plan
 from fastbin.models.conversion.probe import probe, probe_any_size
 from fastbin.models.conversion.registered_blocks import form_registered_block
+from fastbin.quantizers import track_passes
 from fastbin.schemes import Scheme, get_scheme
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -92,11 +93,13 @@ def apply_plan(model: Model, plan: Plan) -> Model:
         fuse_mobile_blocks(model)
     for name, wanted in plan.layers.items():
         layer = quantize_layer(layers[name], wanted.weight, wanted.activation)
+        layer.is_overridden = any(plan.selects(pattern, name) for pattern in plan.scheme.overrides)
         if wanted.output_scale is not None:
             layer.output_scale = layer.adopt(OutputScale(len(layer.latent_weight()), *wanted.output_scale))
         if wanted.bypass:
             add_bypass(layer)
     _refuse_to_merge_branches(model)
+    track_passes(model)
     model.fastbin_plan = plan  # type: ignore[assignment]
     return model
 
