@@ -14,8 +14,7 @@ from fastbin.layers import QuantLayer, quantized_layers
 from fastbin.models import full_precision
 from fastbin.models.conversion.probe import Probe, probe
 from fastbin.models.examples import Arguments
-from fastbin.ops.critic_views import pooled_views
-from fastbin.ops.quantize import fake_quantize
+from fastbin.quantizers import InputQuantizer
 
 
 @dataclass(frozen=True)
@@ -37,25 +36,23 @@ class Tap:
 
     def whole_views(self, x: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """The layer's input `x` after and before the sign, each `(images, features)`."""
-        real, grid, rule = self._before_sign(x, images)
-        binary = fake_quantize(real, grid, rule)
-        return rearrange(binary, "b c h w -> b (h w c)"), rearrange(real, "b c h w -> b (h w c)")
+        binary, real = self._quantizer.views(self._by_image(x, images))
+        rows = "(b rows) c h w -> b (rows h w c)"
+        return rearrange(binary, rows, b=images), rearrange(real, rows, b=images)
 
     def pooled_views(self, x: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """The means of both over an image's pixels or tokens, each `(images, channels)`."""
-        return pooled_views(*self._before_sign(x, images))
+        return self._quantizer.pooled_views(self._by_image(x, images), images)
 
-    def _before_sign(self, x: Tensor, images: int) -> tuple[Tensor, Tensor, str]:
-        quantizer = self.layer.input_quantizer
-        assert quantizer is not None
-        # Calling the quantizer would move its running range a second time.
-        real = quantizer.prepare(x)
-        if len(real) != images:
-            if len(real) % images or self.rows == 1:
-                raise FastbinError(f"{self.name} was given {len(real)} rows, which do not belong to {images} images.")
-            order = "(b rows)" if self.images_first else "(rows b)"
-            real = rearrange(real, f"{order} c h w -> b (rows h) w c", b=images).movedim(-1, 1)
-        return real, quantizer.grid(), quantizer.rule
+    @property
+    def _quantizer(self) -> InputQuantizer:
+        assert self.layer.input_quantizer is not None
+        return self.layer.input_quantizer
+
+    def _by_image(self, x: Tensor, images: int) -> Tensor:
+        if len(x) != images and (len(x) % images or self.rows == 1):
+            raise FastbinError(f"{self.name} was given {len(x)} rows, which do not belong to {images} images.")
+        return x if self.images_first else rearrange(x, "(rows b) c h w -> (b rows) c h w", b=images)
 
 
 def find_taps(model: nn.Module, example: Arguments, patterns: Sequence[str] | None = None) -> list[Tap]:
@@ -120,8 +117,9 @@ def _binary_layers(model: nn.Module, example: Arguments) -> list[Tap]:
             continue
         output = seen.uses[layer].outputs[-1]
         if (axis := _image_axis(output, images, doubled, layer)) is not None:
-            positions = output.numel() // (images * len(layer.latent_weight()))
-            rows = positions if isinstance(layer, nn.Linear) else output[0] // images
+            is_linear = isinstance(layer, nn.Linear)
+            positions = output.numel() // (images * output[-1 if is_linear else 1])
+            rows = positions if is_linear else output[0] // images
             taps.append(Tap(names[layer], layer, positions, rows, images_first=axis == 0))
     return taps
 

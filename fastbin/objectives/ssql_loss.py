@@ -155,6 +155,8 @@ class SSQLLoss(SelfSupervisedLoss):
         set_bits(self.model, weight, activation)
         if self.averaged is not None and self.synergy.quantized_target:
             set_bits(self.averaged[0], weight, activation)
+        for quantizer in modules_of(self.model, Quantizer):  # or calibration would take it for trained at one width
+            quantizer.note_new_bits(lasting=False)
 
     def terms(self, views: Views) -> tuple[Tensor, Scalars]:
         """The loss of two views at the model's present bit widths, and scalars to log."""
@@ -227,14 +229,14 @@ class _Picks:
 @contextmanager
 def _scratch_bits(*models: nn.Module) -> Iterator[None]:
     """Widths that are set inside go into copies, which the backward pass keeps after the model has its own back."""
-    own = {each: each.bits for model in models for each in modules_of(model, Quantizer) if each.adjustable}
+    own = {each: each.fixed_point_bits for model in models for each in modules_of(model, Quantizer) if each.adjustable}
     for quantizer, bits in own.items():
-        quantizer.bits = bits.clone()
+        quantizer.fixed_point_bits = bits.clone()
     try:
         yield
     finally:
         for quantizer, bits in own.items():
-            quantizer.bits = bits
+            quantizer.fixed_point_bits = bits
 
 
 def _gradients(wanted: bool) -> torch.set_grad_enabled:

@@ -14,6 +14,7 @@ import tyro
 
 from fastbin.errors import FastbinError
 from fastbin.ops.backend import use_backend, uses_kernels
+from fastbin.plugins import load_plugins
 from fastbin.training.config import TrainConfig
 from fastbin.training.folder import CHECKPOINT, check_output, saved_config
 from fastbin.training.help import show_help
@@ -37,6 +38,7 @@ def start(config: TrainConfig) -> Process:
 
     Call it before building the data and the model.
     """
+    load_plugins(config.plugin)
     accelerator = create_accelerator()
     process = Process(accelerator.device, accelerator.process_index, accelerator.num_processes)
     if config.batch_size % process.world_size:
@@ -88,6 +90,7 @@ def run_recipe(
 
     try:
         config = parse(defaults)
+        load_plugins(config.plugin)
         if defaults_for is not None:
             defaults = defaults_for(config)
             config = parse(defaults)

@@ -156,7 +156,9 @@ def test_fresh_banks_cost_what_the_released_code_reports():
     assert objective(make_batch(range(256)))[1]["cmim"].item() == pytest.approx(2 * 9.7, abs=0.3)
 
 
-@pytest.mark.parametrize("scheme", ["xnor", "xnorpp", "dorefa", "bireal", "irnet", "rbnn", "reactnet", "bbg", "w1a1"])
+@pytest.mark.parametrize(
+    "scheme", ["xnor", "xnorpp", "dorefa", "bireal", "irnet", "rbnn", "reactnet", "bbg", "w1a1", "adabin", "recu"]
+)
 def test_stacks_on_every_binary_scheme(scheme):
     model = fastbin.create_model("resnet20_cifar", scheme=scheme, num_classes=3)
     for form in ("pooled", "literal"):

@@ -128,6 +128,17 @@ def test_numbers_out_of_range_are_refused(flags, tmp_path, capsys):
     assert f"{flags.split()[0]} must be" in f"{stop.value} {capsys.readouterr().err}"
 
 
+def test_a_plugin_brings_its_own_scheme(tmp_path):
+    plugin = tmp_path / "own_scheme.py"
+    plugin.write_text(
+        "import dataclasses, fastbin\n"
+        "fastbin.register_scheme(dataclasses.replace(fastbin.get_scheme('bnn'), name='from-a-plugin'))\n"
+    )
+    with patch.dict("fastbin.schemes.names.SCHEMES"):
+        run("cmim_cifar", f"{QUICK} --scheme from-a-plugin --plugin {plugin}", tmp_path / "run")
+    assert logged(tmp_path / "run", "cmim")[0] > 0
+
+
 def test_best_cifar_resumes_through_both_stages(tmp_path):
     flags = f"{QUICK} --epochs 2 --teacher-share 0.5 --label-weight 0"
     whole, parts = tmp_path / "whole", tmp_path / "parts"

@@ -6,9 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastbin
-from fastbin import FastbinError
+from fastbin import CMIMLoss, FastbinError
 from fastbin.objectives.cmim import CMIM
-from fastbin.objectives.cmim_loss import CMIMLoss
 from tests.cmim.nets import SIDE, make_batch, small_net
 
 EXAMPLE = torch.zeros(1, 3, SIDE, SIDE)
@@ -86,6 +85,26 @@ def test_tokens_are_pooled_by_image_in_any_order_and_number():
         cmim = CMIMLoss(model, example)
         losses += [loss_of(cmim, lambda model=model: model(tokens), *ids) for ids in ((), (torch.arange(4),))]
     torch.testing.assert_close(losses, losses[:1] * 4)
+
+
+class EveryKind(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.planes = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.GroupNorm(1, 8), nn.ConvTranspose2d(8, 4, 2, 2, groups=2))
+        self.line = nn.Sequential(nn.GroupNorm(1, 4), nn.Conv1d(4, 8, 3, 3))
+        self.attention, self.head = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0), nn.Linear(8, 2)
+
+    def forward(self, images):
+        return self.head(self.attention(self.line(self.planes(images).flatten(2)).permute(2, 0, 1)).mean(0))
+
+
+@pytest.mark.parametrize("form", ["pooled", "literal"])
+def test_every_kind_of_layer_is_read_image_by_image(form):
+    model = fastbin.quantize(EveryKind(), "bnn", EXAMPLE).double()
+    cmim, images = CMIMLoss(model, EXAMPLE, form=form, taps="*"), torch.randn(4, 3, SIDE, SIDE, dtype=torch.float64)
+    assert {"planes.2", "line.1", "attention.linear1"} < {tap.name for tap in cmim.taps}
+    losses = [loss_of(cmim, lambda order=order: model(images[order])) for order in ([0, 1, 2, 3], [2, 0, 1, 3])]
+    torch.testing.assert_close(*losses)
 
 
 def test_a_teacher_is_called_inside_watch_and_gets_no_gradient():

@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification, ViTModel
 
 import fastbin
-from fastbin.objectives.cmim_loss import CMIMLoss
-from fastbin.objectives.ssql_loss import SSQLLoss
+from fastbin import CMIMLoss, SSQLLoss
 from fastbin.objectives.ssql_methods import MoCo
 from tests.training.children import forget_the_device
 

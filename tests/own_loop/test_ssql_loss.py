@@ -6,11 +6,10 @@ import torch
 from torch import nn
 
 import fastbin
-from fastbin import FastbinError
+from fastbin import FastbinError, SSQLLoss
 from fastbin.layers import quantized_layers
 from fastbin.objectives.self_supervised_loss import pooled_features
 from fastbin.objectives.ssql import SSQL
-from fastbin.objectives.ssql_loss import SSQLLoss
 from tests.ssql.test_ssql_objective import METHODS, one_block
 
 
@@ -44,6 +43,10 @@ def test_an_own_loop_takes_the_steps_of_fastbins(method):
             optimizer.step()
         objective.after_step()
     assert {int(layer.weight_quantizer.bits) for layer in quantized_layers(model).values()} == {8}
+    quantizers = [
+        layer.weight_quantizer for net in (model, objective.model) for layer in quantized_layers(net).values()
+    ]
+    assert not any(quantizer.is_trained for quantizer in quantizers)
 
 
 @pytest.mark.parametrize("method", METHODS)
