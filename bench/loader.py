@@ -67,12 +67,13 @@ def stand_in_photos(folder: Path) -> Path:
 
 def link_class_folders(root: Path, files: list[Path], count: int, classes: int = CLASSES) -> Path:
     """`count` training images, and one for validation so that nothing is held out."""
-    for split, images in (("train", count), ("val", 1)):
-        for number in range(images):
-            folder = root / split / f"n{number % classes:08}"
-            if number < classes:
-                folder.mkdir(parents=True)
-            os.link(files[number % len(files)], f"{folder}/{folder.name}_{number}.JPEG")
+    for number in range(count):
+        folder = root / "train" / f"n{number % classes:08}"
+        if number < classes:
+            folder.mkdir(parents=True)
+        os.link(files[number % len(files)], f"{folder}/{folder.name}_{number}.JPEG")
+    (root / "val" / folder.name).mkdir(parents=True)
+    Image.new("RGB", (8, 8)).save(root / "val" / folder.name / "blank.png")
     return root
 
 
@@ -158,21 +159,31 @@ def throughput(scratch: Path, config: Config) -> Iterator[Row]:
         }
 
 
+def cpu_seconds_with_children() -> float:
+    return sum(os.times()[:4]) + worker_cpu_seconds()
+
+
 def start_up(scratch: Path, config: Config) -> Iterator[Row]:
-    """Listing a folder, with a warm file cache: CPU time, and the memory that Python and NumPy allocate."""
+    """Opening a folder, with a warm file cache: CPU time, and the memory that Python and NumPy allocate.
+
+    The first time, fastbin also reads the checksums that keep training and validation apart.
+    """
     for count in config.file_counts:
-        empty_files = [scratch / f"empty{number}" for number in range(count // 10_000 + 1)]
-        for file in empty_files:  # file systems limit the links to one file
-            file.touch()
-        root = link_class_folders(scratch / "listing", empty_files, count, classes=min(1000, count))
+        files = [scratch / f"noise{number}" for number in range(count // 10_000 + 1)]
+        for file in files:  # file systems limit the links to one file
+            file.write_bytes(os.urandom(100_000))
+        root = link_class_folders(scratch / "listing", files, count, classes=min(1000, count))
         listers = {
             "timm": partial(timm.data.create_dataset, "", str(root / "train")),
+            "fastbin, first time": partial(open_dataset, root),
             "fastbin": partial(open_dataset, root),
         }
         for name, lister in listers.items():
-            start = time.process_time()
+            start = cpu_seconds_with_children()
             lister()
-            seconds = time.process_time() - start
+            seconds = cpu_seconds_with_children() - start
+            if name.endswith("first time"):
+                shutil.rmtree(scratch / "cache", ignore_errors=True)
             tracemalloc.start()
             dataset = lister()
             kept, peak = tracemalloc.get_traced_memory()

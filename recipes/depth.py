@@ -7,6 +7,7 @@ from fastbin.tasks.dense.deeplab import DepthEstimator
 from fastbin.tasks.dense.training import DenseConfig, train_dense
 from fastbin.tasks.downstream.task import DEMO
 from fastbin.training import Result, run_recipe, start
+from fastbin.training.sources import earlier_runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,9 @@ class DepthConfig(DenseConfig):
 
 def main(config: DepthConfig) -> Result:
     process = start(config)
-    dataset = open_depth(config.data, config.train_split, config.val_split, config.depth_scale, config.max_depth)
+    dataset = open_depth(
+        config.data, config.train_split, config.val_split, config.depth_scale, config.max_depth, earlier_runs(config)
+    )
     return train_dense(config, process, DepthEstimator, dataset)
 
 

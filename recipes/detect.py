@@ -9,6 +9,7 @@ from fastbin.tasks.detection.training import DetectionObjective, evaluate_detect
 from fastbin.tasks.downstream.task import DEMO, DownstreamConfig, DownstreamTask
 from fastbin.training import Result, run_recipe, say, start
 from fastbin.training.config import OptimizerName
+from fastbin.training.sources import earlier_runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ def main(config: DetectConfig) -> Result:
     process = start(config)
     detector = config.detector or saved_detector(config.model) or "ssd"
     masks = detector == "mask-rcnn"
-    dataset = open_detection(config.data, config.train_split, config.val_split, masks)
+    dataset = open_detection(config.data, config.train_split, config.val_split, masks, earlier_runs(config))
     if dataset.skipped_boxes:
         say(f"Skipped {dataset.skipped_boxes:,} boxes with no area.")
     shape = {"detector": detector, "regions": config.regions, "region_size": config.region_size}

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from fastbin.data.notices import announce
 
-VERSION = "1"
+VERSION = "2"
 
 
 def cache_folder() -> Path:

@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from fastbin.data.held_out import Earlier, with_held_out, with_unseen_validation
+from fastbin.data.held_out import Separation
 from fastbin.data.notices import announce
+from fastbin.data.record import Earlier, Resumed
 from fastbin.data.resized import with_resized_cache
 from fastbin.data.sources.cifar import open_cifar_files
 from fastbin.data.sources.digits import open_digits
@@ -34,7 +35,7 @@ def open_dataset(
     earlier: Earlier | None = None,
     scoring: bool = False,
 ) -> Dataset:
-    """List a data set's images without decoding them.
+    """List a data set's images without decoding them. No image is in both splits, even as a copy.
 
     Args:
         source: A folder, an archive or a name; None stands for the bundled digits.
@@ -54,14 +55,18 @@ def open_dataset(
     if len(dataset.classes) == 1 and not scoring:
         raise FastbinError(f"{source} has one class, {dataset.classes[0]!r}. {CLASS_FOLDERS}")
     lacks_val = dataset.val is None and dataset.classes and (need_labels or held_out is None)
-    if share := held_out or (default_held_out if lacks_val else 0):
-        dataset = with_held_out(dataset, share, split_seed, earlier or {}, same_images=scoring)
-        reason = "" if held_out else f"{dataset.name} has no validation split. "
+    share = held_out or (default_held_out if lacks_val else 0)
+    if isinstance(earlier, Resumed):
+        share = earlier.metadata.get("held_out", {}).get("share", share if need_labels else 0)
+    separation = Separation(earlier or {}, limit, split_seed, scoring)
+    if share:
+        dataset = separation.with_held_out(dataset, share)
+        reason = f"{dataset.name} has no validation split. " if lacks_val and not held_out else ""
         count = len(dataset.val or ())
         announce(f"{reason}Validating on {count} images held out of training (split seed {split_seed}).")
     else:
-        dataset = with_unseen_validation(dataset, earlier or {}, scoring)
-    train, val = dataset.train.limit(limit, split_seed), dataset.val
+        dataset = separation.with_own_validation(dataset)
+    train, val = dataset.train, dataset.val
     if cache_size is not None:
         train = with_resized_cache(train, cache_size)
     return replace(dataset, train=train, val=None if val is None else val.limit(val_limit, split_seed))

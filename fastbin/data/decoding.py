@@ -24,7 +24,7 @@ def decode_random_crops(
     """One random resized crop, uint8 (3, size, size), for each list of uniform `draws`, from one decode."""
     size, (height, width) = preprocessing.size, upright_size(image)
     boxes = [random_box(view, height, width, area) for view in draws]
-    image = decode_reduced(image, min(min(box[2:]) for box in boxes) / size)
+    image = decode_reduced(image, min(min(box[2:]) for box in boxes) / size, preprocessing.bit_depth)
     down, across = image.height / height, image.width / width
     crops = (
         image.crop((left * across, top * down, (left + wide) * across, (top + tall) * down))

@@ -1,145 +1,156 @@
-"""Keeps the images that an earlier run trained on out of validation, however the folder has changed since."""
+"""Keeps training and validation apart, by one rule.
 
-import base64
-import os
-import unicodedata
+Validation loses the images that an earlier model trained on. Training then loses all copies of those that remain.
+"""
+
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fastbin.data.notices import announce
-from fastbin.data.sources.base import short_hash
-from fastbin.data.splits import HELD_BEFORE, NEW, TRAINED_BEFORE, Dataset, Split
+from fastbin.data.record import CONTENT, MOST_IMAGES, Earlier, Record, Resumed, among, marks_of
+from fastbin.data.sources.base import NO_CONTENT
+from fastbin.data.splits import COPY_OF_HELD, HELD_BEFORE, NEW, TRAINED_BEFORE, Dataset, Split
 from fastbin.errors import FastbinError
 from fastbin.models.files.model_file import IMAGE_RECORD
 
-MOST_IMAGES = 4_000_000  # their record must fit the 100 MB header of a safetensors file
 
-Earlier = Mapping[str, Mapping[str, Any]]
-"""The metadata of trained models, by their names."""
+class NothingUnseenError(FastbinError):
+    """The data has no image that the model can be validated on."""
 
 
 @dataclass(frozen=True)
-class _Record:
-    """Checksums of both contents and names, so that an image is known after a renaming or after an edit."""
+class Separation:
+    """How a data set is divided. The fields are those of `open_dataset`."""
 
-    trained_on: np.ndarray
-    held_out: np.ndarray
-    in_both: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
-    """All that an export keeps of `trained_on`."""
+    earlier: Earlier
+    limit: int | None = None
+    seed: int = 0
+    scoring: bool = False
 
-    @classmethod
-    def from_json(cls, saved: Mapping[str, str]) -> "_Record":
-        return cls(**{key: np.frombuffer(base64.b64decode(text), "<u8") for key, text in saved.items()})
+    def with_own_validation(self, dataset: Dataset) -> Dataset:
+        """For data that brings a validation split, or needs none."""
+        records, val = self._records(dataset), dataset.val
+        held = np.empty((0, 3), np.uint64)
+        if val is not None and (records or not self.scoring):
+            # Its names are not those of training images: train/cat/1.jpg and val/cat/1.jpg are two files.
+            held = marks_of(val) * (np.arange(3) == CONTENT)
+            unseen = self._unseen(dataset, records, held)
+            val, held = val.take(unseen), held[unseen]
+        train = dataset.train.limit(self.limit, self.seed)
+        if self.scoring:
+            return replace(dataset, train=train, val=val)
+        train, trained = _without_copies(dataset, train, marks_of(train), held)
+        record = Record.of(trained, held, records)
+        record = record if record.fits_a_file() else record.without_training_images()
+        return replace(dataset, train=train, val=val, split_metadata={IMAGE_RECORD: record.to_json()})
 
-    def to_json(self) -> dict[str, str]:
-        packed = {key: np.unique(sums).astype("<u8").tobytes() for key, sums in vars(self).items()}
-        return {key: base64.b64encode(content).decode() for key, content in packed.items()}
+    def with_held_out(self, dataset: Dataset, share: float) -> Dataset:
+        """Validate on `share` of the training split, first on what earlier models held out.
 
-    def pasts(self, sums: np.ndarray, trust_names: bool = True) -> np.ndarray:
-        """What the run did with each of these images. The content decides, and else the name."""
-        (trained, trained_name), (held, held_name) = np.isin(sums.T, self.trained_on), np.isin(sums.T, self.held_out)
-        if self.trained_on.size:
-            is_held = np.where(trained == held, held_name, held)
-        else:
-            is_held = held & (held_name | ~np.isin(sums[:, 0], self.in_both))
-        return np.select([is_held, trained | (trained_name & trust_names)], [HELD_BEFORE, TRAINED_BEFORE], NEW)
-
-
-def _checksums(split: Split) -> np.ndarray:
-    """(N, 2): of each image's content and of its name."""
-    sums = np.empty((len(split), 2), np.uint64)
-    for index, row in enumerate(split.rows.tolist()):
-        content, key = split.source.checksum(row), unicodedata.normalize("NFC", split.source.key(row))
-        # A bare row number is no name: every other data set has it too.
-        sums[index] = content, short_hash(os.fsencode(f"{key} {content}" if key.isdigit() else key))
-    return sums
-
-
-def with_held_out(dataset: Dataset, share: float, seed: int, earlier: Earlier, same_images: bool) -> Dataset:
-    """Validate on `share` of the training split: first what `earlier` held out, never what they trained on.
-
-    With `same_images`, on all that they held out and on nothing else.
-    """
-    whole = dataset.train
-    _check_size(len(whole))
-    sums = _checksums(whole)
-    records = _records(earlier)
-    for name, metadata in earlier.items():
-        if IMAGE_RECORD not in metadata and (before := metadata.get("held_out")):
-            rest, part = whole.hold_out(before["share"], seed)
-            if part.digest() == before["digest"]:
-                records.append(_Record(*(sums[np.isin(whole.rows, split.rows)] for split in (rest, part))))
-            elif same_images or set(metadata.get("classes", ())) & set(dataset.classes):
-                raise FastbinError(
-                    f"{name} held out other images than {dataset.name} now gives, and does not list those that it "
-                    "trained on. Put the files back as they were and --resume its run, which adds the list; or "
-                    "make a val folder of new images. `fastbin eval --split all` scores every image."
+        When scoring, on all that they held out and on nothing else.
+        """
+        whole = dataset.train
+        if len(whole) > MOST_IMAGES:
+            raise FastbinError(
+                f"A run records which images it held out, up to {MOST_IMAGES:,}, and this is {len(whole):,}. "
+                "Give the data a val folder."
+            )
+        marks, records = marks_of(whole), self._records(dataset)
+        pasts = np.full(len(whole), NEW)
+        if records:
+            each = np.stack([record.pasts(marks) for record in records])
+            pasts = np.where((each == TRAINED_BEFORE).any(0), TRAINED_BEFORE, each.max(0))
+        if self.scoring and records:
+            is_held = pasts == HELD_BEFORE
+            is_held |= (pasts == COPY_OF_HELD) & ~among(marks[:, CONTENT], marks[is_held, CONTENT])
+            if not is_held.any() and (pasts == NEW).any():
+                raise NothingUnseenError(
+                    f"{dataset.name} has no image that the run held out. To score all, add --split all."
                 )
-    pasts = np.full(len(whole), NEW)
-    if records:
-        each = np.stack([record.pasts(sums) for record in records])
-        pasts = np.where((each == TRAINED_BEFORE).any(0), TRAINED_BEFORE, each.max(0))
-    if same_images and records:
-        train, val = whole.take(np.flatnonzero(pasts != HELD_BEFORE)), whole.take(np.flatnonzero(pasts == HELD_BEFORE))
-        if not len(val):
-            raise FastbinError(f"{dataset.name} has no image that the run held out. To score all, add --split all.")
-    else:
-        train, val = whole.hold_out(share, seed, pasts)
-        if not len(val):
-            raise _nothing_unseen(dataset, earlier)
-        if records and not np.array_equal(val.rows, whole.hold_out(share, seed)[1].rows):
-            announce(f"Holding out only images that {' and '.join(earlier)} never trained on.")
-    is_held = np.isin(whole.rows, val.rows)
-    facts = {
-        "held_out": {"share": share, "digest": val.digest()},
-        IMAGE_RECORD: _next(records, sums[~is_held], sums[is_held]),
-    }
-    return replace(dataset, train=train, val=val, split_metadata=facts)
+        else:
+            is_held = np.isin(whole.rows, whole.hold_out(share, self.seed, pasts)[1].rows)
+        part, held = whole.take(np.flatnonzero(is_held)), marks[is_held]
+        unseen = self._unseen(dataset, records, held)
+        train = whole.take(np.flatnonzero(~is_held)).limit(self.limit, self.seed)
+        if self.scoring:
+            return replace(dataset, train=train, val=part.take(unseen))
+        train, trained = _without_copies(dataset, train, marks[np.isin(whole.rows, train.rows)], held[unseen])
+        record = Record.of(trained, held, records)
+        facts = {
+            "held_out": {"share": share, "digest": part.digest()},
+            IMAGE_RECORD: (record if record.fits_a_file() else record.without_training_images()).to_json(),
+        }
+        return replace(dataset, train=train, val=part.take(unseen), split_metadata=facts)
 
+    def _records(self, dataset: Dataset) -> list[Record]:
+        records = []
+        for metadata in self.earlier.values():
+            record = Record.from_json(metadata[IMAGE_RECORD]) if IMAGE_RECORD in metadata else None
+            if record is not None and (record.is_complete or self.scoring):
+                records.append(record)
+            elif isinstance(self.earlier, Resumed) or _shares_a_class(metadata, dataset):
+                records.append(self._assumed_record(metadata, dataset.train))
+        return records
 
-def with_unseen_validation(dataset: Dataset, earlier: Earlier, scoring: bool) -> Dataset:
-    """For data that brings its own validation split, or needs none. Images may have been moved into it."""
-    records = _records(earlier)
-    if not records:
-        return dataset
-    if dataset.val is None:
-        return replace(dataset, split_metadata={IMAGE_RECORD: records[0].to_json()})
-    sums = _checksums(dataset.val)
-    # train/cat/1.jpg and val/cat/1.jpg are usually two images.
-    seen = np.any([record.pasts(sums, trust_names=False) == TRAINED_BEFORE for record in records], axis=0)
-    if seen.all():
-        raise _nothing_unseen(dataset, earlier)
-    if seen.any():
-        announce(f"Left out {seen.sum()} validation images that {' or '.join(earlier)} trained on.")
-    facts = {} if scoring else {IMAGE_RECORD: _next(records, _checksums(dataset.train), sums[~seen])}
-    return replace(dataset, val=dataset.val.take(np.flatnonzero(~seen)), split_metadata=facts)
+    def _assumed_record(self, metadata: Mapping[str, Any], whole: Split) -> Record:
+        """A model without a record may have trained on all of the training split that it did not hold out."""
+        marks, is_held = marks_of(whole), np.zeros(len(whole), bool)
+        if before := metadata.get("held_out"):
+            part = whole.hold_out(before["share"], self.seed)[1]
+            is_held = np.isin(whole.rows, part.rows) & (part.digest() == before["digest"])
+        return Record.of(marks[~is_held], marks[is_held])
 
+    def _unseen(self, dataset: Dataset, records: list[Record], marks: np.ndarray) -> np.ndarray:
+        """The indices of the images that no model may have trained on."""
+        seen = np.zeros(len(marks), bool)
+        for record in records if len(marks) else ():
+            seen |= record.may_have_trained_on(marks)
+        models = " or ".join(self.earlier)
+        if seen.all():
+            raise NothingUnseenError(self._why_nothing_is_unseen(models, dataset.name, records))
+        if seen.any():
+            verb = "trained" if all(record.is_complete for record in records) else "may have trained"
+            announce(f"Left out {seen.sum():,} validation images that {models} {verb} on.")
+        return np.flatnonzero(~seen)
 
-def _records(earlier: Earlier) -> list[_Record]:
-    return [_Record.from_json(metadata[IMAGE_RECORD]) for metadata in earlier.values() if IMAGE_RECORD in metadata]
-
-
-def _next(records: list[_Record], trained_on: np.ndarray, held_out: np.ndarray) -> dict[str, str]:
-    """A model has learnt from all that its starting point and its teacher were trained on."""
-    inherited = [record.trained_on.ravel() for record in records]
-    trained_on = np.unique(np.concatenate([trained_on.ravel(), *inherited]))
-    _check_size((trained_on.size + held_out.size) // 2)
-    return _Record(trained_on, held_out, np.intersect1d(trained_on, held_out)).to_json()
-
-
-def _check_size(images: int) -> None:
-    if images > MOST_IMAGES:
-        raise FastbinError(
-            f"A run records which images it held out, up to {MOST_IMAGES:,}, and this is {images:,}. "
-            "Give the data a val folder, and start from a model that held none out."
+    def _why_nothing_is_unseen(self, models: str, data: str, records: list[Record]) -> str:
+        way_out = " To score all images of a folder regardless, add --split all." * self.scoring
+        if not all(record.is_complete for record in records):
+            return (
+                f"{models} knows only the images that it was validated on, and {data} has others. "
+                f"Score the run that it came from, which lists its training images.{way_out}"
+            )
+        if not all(IMAGE_RECORD in metadata for metadata in self.earlier.values()):
+            return (
+                f"{models} does not list its training images, and may have trained on all that {data} could be "
+                f"validated on. Give the data a val folder of new images, or --resume the run, which adds the list."
+                f"{way_out}"
+            )
+        return (
+            f"{models} trained on every image that {data} could be validated on, judging by their contents and "
+            f"names. Add new images, or put those that are new in a val folder.{way_out}"
         )
 
 
-def _nothing_unseen(dataset: Dataset, earlier: Earlier) -> FastbinError:
-    return FastbinError(
-        f"{' or '.join(earlier)} trained on every image that {dataset.name} could be validated on, "
-        "judging by their contents and names. Add new images, or rename those that are new."
-    )
+def _shares_a_class(metadata: Mapping[str, Any], dataset: Dataset) -> bool:
+    known = metadata.get("head", metadata).get("classes") or ()
+    is_depth = "head" in metadata and not known and not dataset.classes
+    return is_depth or not set(known).isdisjoint(dataset.classes)
+
+
+def _without_copies(dataset: Dataset, train: Split, marks: np.ndarray, held: np.ndarray) -> tuple[Split, np.ndarray]:
+    """The training images that are no copies of those in `held`, and their marks."""
+    is_copy = among(marks[:, CONTENT], held[:, CONTENT])
+    if not is_copy.any():
+        return train, marks
+    if (is_copy | (marks[:, CONTENT] == NO_CONTENT)).all():
+        raise FastbinError(
+            f"Every training image of {dataset.name} is also a validation image, so none is left to train on. "
+            "Validation needs images of its own."
+        )
+    example = train.name(int(is_copy.argmax()))
+    announce(f"Not training on {is_copy.sum():,} copies of validation images, such as {example}.")
+    return train.take(np.flatnonzero(~is_copy)), marks[~is_copy]

@@ -31,7 +31,7 @@ def train_batches(
     device = torch.device(device)
     stage = DeviceStage(preprocessing, augmentation, device)
     order = ShuffledOrder(len(split), batch_size, seed=seed, rank=rank, world_size=world_size)
-    small = _load_if_small(split, None if augmentation.area else preprocessing)
+    small = _load_if_small(split, None if augmentation.area else preprocessing, preprocessing.bit_depth)
     if small is None:
         return StreamedTraining(split, order, stage, device, workers)
     skipped = SkippedImages(len(split))
@@ -58,7 +58,7 @@ def eval_batches(
     device = torch.device(device)
     stage = DeviceStage(preprocessing, Augmentation(), device)
     order = SequentialOrder(len(split), batch_size, rank=rank, world_size=world_size)
-    small = _load_if_small(split, preprocessing)
+    small = _load_if_small(split, preprocessing, preprocessing.bit_depth)
     if small is None:
         return StreamedEvaluation(split, order, stage, device, workers)
     if small.unreadable:
@@ -66,13 +66,13 @@ def eval_batches(
     return ResidentBatches(_tensors(split, small, device), order, stage, SkippedImages(len(split)))
 
 
-def _load_if_small(split: Split, fit: Preprocessing | None) -> SmallImages | None:
+def _load_if_small(split: Split, fit: Preprocessing | None, bit_depth: int | None) -> SmallImages | None:
     if split.small_size is None:
         return None
     height, width = split.small_size
     if 3 * len(split) * max(height * width, fit.size**2 if fit else 0) > RESIDENT_BYTES:
         return None
-    return load_small(split, split.small_size, fit)
+    return load_small(split, split.small_size, fit, bit_depth)
 
 
 def _tensors(split: Split, small: SmallImages, device: torch.device) -> dict[str, torch.Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fastbin.data.batches import Batch
-from fastbin.data.images import IMAGE_SUFFIXES, read_image
+from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.order import SequentialOrder, ShuffledOrder
 from fastbin.data.prefetch import Prefetcher
 from fastbin.data.sources.folders import walk
@@ -51,10 +51,6 @@ def images_by_stem(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> 
                 raise FastbinError(f"{files[stem]} and {folder / name} differ only in suffix. Remove one.")
             files[stem] = folder / name
     return files
-
-
-def read_pixels(image: Path | Tensor) -> Tensor:
-    return image if isinstance(image, Tensor) else read_image(image)
 
 
 class PairedBatches:

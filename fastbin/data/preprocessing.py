@@ -15,6 +15,8 @@ from fastbin.errors import FastbinError, unknown_choice
 from fastbin.models.conversion.convert import kind_of
 
 INTERPOLATIONS = ("bilinear", "bicubic")
+UNSTATED_BIT_DEPTH = 16
+"""What a saved description without a bit depth means."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Preprocessing:
     interpolation: str = "bicubic"
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    bit_depth: int | None = None
+    """The bits in use in 16-bit files, such as 12. None if the model has seen no such files."""
 
     def __post_init__(self) -> None:
         if self.size < 1:
@@ -36,14 +40,18 @@ class Preprocessing:
             raise unknown_choice("interpolation", self.interpolation, INTERPOLATIONS)
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
             raise FastbinError(f"Need three means and three positive deviations; got {self.mean}, {self.std}.")
+        if self.bit_depth is not None and self.bit_depth not in range(8, 33):
+            raise FastbinError(f"The bit depth must be from 8 to 32; got {self.bit_depth}.")
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
+        fields = asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
+        return {name: value for name, value in fields.items() if (name, value) != ("bit_depth", UNSTATED_BIT_DEPTH)}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         try:
-            return cls(**{**fields, "mean": tuple(fields["mean"]), "std": tuple(fields["std"])})
+            colours = {name: tuple(fields[name]) for name in ("mean", "std")}
+            return cls(**{"bit_depth": UNSTATED_BIT_DEPTH, **fields, **colours})
         except (KeyError, TypeError):
             raise FastbinError(f"Not a description of preprocessing: {fields!r}.") from None
 
@@ -79,7 +87,7 @@ class Preprocessing:
 
     def decode(self, image: Image.Image) -> Tensor:
         """An opened image as uint8 (3, size, size). Decoded in full, so that any library can reproduce it."""
-        return self.fit(to_pixels(upright_rgb(image))[None])[0]
+        return self.fit(to_pixels(upright_rgb(image, self.bit_depth))[None])[0]
 
     def read(self, file: ImageFile) -> Tensor:
         """An image file as the model's input: float32 (3, size, size)."""

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from fastbin.data.batches import Batch
 from fastbin.data.cache import VERSION, cache_path, replacing
-from fastbin.data.images import UnreadableImageError, decode_reduced, opened
+from fastbin.data.images import UnreadableImageError, decode_reduced, is_deep, opened
 from fastbin.data.prefetch import Prefetcher
 from fastbin.data.sources.base import ImageSource, fingerprint
 from fastbin.data.splits import Split
@@ -31,7 +31,7 @@ STAMP_BYTES = 32
 class ResizedImages(ImageSource):
     """The file is the JPEGs, then N + 1 little-endian int64 offsets, then the stamp of their source.
 
-    An image that is absent (small already, or unreadable) is read from its source. The file stays mapped,
+    An image that is absent (small already, of 16 bits, or unreadable) is read from its source. The file stays mapped,
     so another run that rebuilds it does not disturb this one.
     """
 
@@ -91,7 +91,7 @@ class _Shrinker:
     def _shrink(self, row: int) -> bytes:
         try:
             with self.source.open(row) as image:
-                if min(image.size) <= self.short_side:
+                if min(image.size) <= self.short_side or is_deep(image):
                     return b""
                 rgb = decode_reduced(image, min(image.size) / (2 * self.short_side))
                 size = [side * self.short_side // min(rgb.size) for side in rgb.size]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fastbin.data.augmentation import Augmentation
+from fastbin.data.bit_depth import deepest, measure_bit_depth
 from fastbin.data.images import UnreadableImageError
 from fastbin.data.notices import announce
 from fastbin.data.preprocessing import Preprocessing
@@ -23,7 +24,7 @@ from fastbin.errors import FastbinError
 UNLABELLED = -1
 SMALL_SIDE = 96
 PROBED_IMAGES = 33
-TRAINED_BEFORE, NEW, HELD_BEFORE = range(3)
+TRAINED_BEFORE, NEW, COPY_OF_HELD, HELD_BEFORE = range(4)
 """What earlier runs did with an image, in rising order of its claim to be held out."""
 
 
@@ -60,9 +61,14 @@ class Split:
         usual = max(sizes, key=sizes.count, default=None)
         return usual if usual and max(usual) <= SMALL_SIDE and 2 * sizes.count(usual) > len(sizes) else None
 
+    @cached_property
+    def bit_depth(self) -> int | None:
+        """The bits that the brightest image needs, if the files have more than 8."""
+        return measure_bit_depth(self.source, self.rows)
+
     def take(self, indices: Sequence[int] | np.ndarray | Tensor) -> Self:
         """These images, in the order that they have here."""
-        indices = np.sort(np.asarray(indices))
+        indices = np.sort(np.asarray(indices, np.int64))
         return replace(self, rows=self.rows[indices], labels=self.labels[torch.from_numpy(indices)])
 
     def limit(self, count: int | None, seed: int = 0) -> Self:
@@ -114,6 +120,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A training and a validation split of labelled images."""
+
     name: str
     classes: tuple[str, ...]
     """Label i is classes[i]. Empty for unlabelled images, whose labels are -1."""
@@ -123,17 +131,22 @@ class Dataset:
     mirror: bool = True
     """Whether a mirrored image still shows its class. Digits and letters do not."""
     split_metadata: dict[str, Any] = field(default_factory=dict)
-    """For the model file: which images were held out and which were not, before any limit."""
+    """For the model file: the record of both splits' images."""
+
+    @property
+    def bit_depth(self) -> int | None:
+        """The one scale that suits both splits. None for 8-bit files."""
+        return deepest(split.bit_depth for split in (self.train, self.val) if split)
 
     def preprocessing(self, size: int | None = None, model: nn.Module | None = None) -> Preprocessing:
         """The model's own, except that small images are not cropped and keep their size by default.
 
-        A saved model keeps the size that it was trained at.
+        A saved model keeps the size and the scale of 16-bit files that it was trained with.
         """
         chosen = Preprocessing() if model is None else Preprocessing.for_model(model)
         if self.train.small_size and "preprocessing" not in getattr(model, "metadata", {}):
             chosen = replace(chosen, size=min(self.train.small_size), crop=1.0)
-        return chosen if size is None else replace(chosen, size=size)
+        return replace(chosen, size=chosen.size if size is None else size, bit_depth=chosen.bit_depth or self.bit_depth)
 
     def augmentation(self, size: int) -> Augmentation:
         """The usual one for training at `size`: pad and crop for small images, else a random resized crop."""

@@ -5,20 +5,18 @@ from typing import Any
 
 from torch import nn
 
-from fastbin.data import Augmentation, Batches, Split, eval_batches, open_dataset, train_batches
-from fastbin.data.held_out import Earlier
+from fastbin.data import Augmentation, Batches, Preprocessing, Split, eval_batches, open_dataset, train_batches
+from fastbin.data.bit_depth import bit_depth_to_train
+from fastbin.data.record import Resumed
 from fastbin.errors import FastbinError
 from fastbin.models import full_precision
 from fastbin.models.conversion.convert import plan_of
 from fastbin.models.conversion.probe import probe
-from fastbin.models.files.model_file import IMAGE_RECORD, is_saved, read_model_file
 from fastbin.schemes import Scheme, get_scheme
-from fastbin.training.checkpoint import read_checkpoint
 from fastbin.training.config import TrainConfig
-from fastbin.training.folder import resumed_checkpoint
-from fastbin.training.processes import on_main, say
+from fastbin.training.processes import say
 from fastbin.training.recipe import start
-from fastbin.training.sources import has_weights, open_classifier
+from fastbin.training.sources import earlier_runs, has_weights, open_classifier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +74,7 @@ class ImageTask:
         self.process = start(config)
         name = scheme or config.scheme
         scheme = get_scheme(name) if name else None
+        earlier = earlier_runs(config, config.learns_from)
         data = open_dataset(
             config.data,
             limit=config.limit,
@@ -83,7 +82,7 @@ class ImageTask:
             held_out=config.held_out,
             need_labels=need_labels,
             cache_size=config.cache_size,
-            earlier=on_main(lambda: _earlier_runs(config)),
+            earlier=earlier,
         )
         data = replace(data, mirror=data.mirror and config.flip)
         if config.label_fraction != 1:
@@ -94,6 +93,14 @@ class ImageTask:
         options = {"num_classes": len(data.classes), **model_options}
         self.model, self.knows_classes = open_classifier(config.model, data.classes, scheme, **options)
         self.preprocessing = data.preprocessing(config.image_size, self.model)
+        bit_depth = self.preprocessing.bit_depth
+        if isinstance(earlier, Resumed) and (saved := earlier.metadata.get("preprocessing")):
+            bit_depth = Preprocessing.from_json(saved).bit_depth
+        elif config.epochs:
+            bit_depth = bit_depth_to_train(bit_depth, data.bit_depth)
+        self.preprocessing = replace(self.preprocessing, bit_depth=bit_depth)
+        if data.bit_depth:
+            say(f"16-bit files are read as {bit_depth}-bit: {2 ** (bit_depth or 0) - 1:,} is white.")
         size = self.preprocessing.size
         has_fixed_size = getattr(self.model, "pretrained_cfg", {}).get("fixed_input_size")
         if has_fixed_size and not _runs_at(self.model, size):
@@ -131,14 +138,6 @@ class ImageTask:
 
     def _placement(self) -> dict[str, Any]:
         return vars(self.process) | {"workers": self.config.workers}
-
-
-def _earlier_runs(config: ImageConfig) -> Earlier:
-    """A resumed run goes by its own record alone, which gives it the split that it began with."""
-    if checkpoint := resumed_checkpoint(config):
-        metadata = read_checkpoint(checkpoint)["position"].get("metadata", {})
-        return {str(checkpoint.parent): metadata} if IMAGE_RECORD in metadata else {}
-    return {source: read_model_file(source).metadata for source in config.learns_from if is_saved(source)}
 
 
 def _runs_at(model: nn.Module, size: int) -> bool:

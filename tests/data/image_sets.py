@@ -19,8 +19,8 @@ def encoded(image, format="PNG", **options):
     return file.getvalue()
 
 
-def marked(red, green=0, size=SMALL):
-    return encoded(Image.new("RGB", size, (red, green, 0)))
+def marked(red, green=0, size=SMALL, blue=0):
+    return encoded(Image.new("RGB", size, (red, green, blue)))
 
 
 def smooth(width=48, height=32, seed=0):
@@ -35,10 +35,11 @@ def write(root, files):
     return root
 
 
-def class_files(split, reds, count, size=SMALL):
-    """`reds` maps each class to the red of its images. Their green is their number."""
+def class_files(split, reds, count, size=SMALL, blue=None):
+    """`reds` maps each class to the red of its images. Their green is their number, and blue marks validation."""
+    blue = int("val" in split.lower() or "test" in split.lower()) if blue is None else blue
     return {
-        f"{split}{name}/{number:03}.png": marked(red, number, size)
+        f"{split}{name}/{number:03}.png": marked(red, number, size, blue)
         for name, red in reds.items()
         for number in range(count)
     }

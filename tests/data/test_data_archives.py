@@ -9,7 +9,7 @@ from fastbin.errors import FastbinError
 from tests.data.image_sets import class_files, evaluation, joined, labelled_reds, marked, tarred, write
 
 REDS = {"bus": 10, "car": 20, "train": 30}
-TRAIN, VAL = class_files("", REDS, 2), class_files("", {"car": 20}, 1)
+TRAIN, VAL = class_files("", REDS, 2), class_files("", {"car": 20}, 1, blue=1)
 
 
 def under(prefix, files):
@@ -17,13 +17,16 @@ def under(prefix, files):
 
 
 def tar_a_class(reds, count):
-    return {f"{name}.tar": tarred({f"{n}.png": marked(red) for n in range(count)}) for name, red in reds.items()}
+    return {
+        f"{name}.tar": tarred({f"{n}.png": marked(red, n, blue=count) for n in range(count)})
+        for name, red in reds.items()
+    }
 
 
 def shard(labels, sidecar="cls"):
     files = {}
     for number, label in enumerate(labels):
-        files[f"{number:05}.jpg"] = marked(label)
+        files[f"{number:05}.jpg"] = marked(label, number, blue=sum(labels))
         files[f"{number:05}.{sidecar}"] = json.dumps(label if sidecar == "cls" else {"label": label}).encode()
     return tarred(files)
 

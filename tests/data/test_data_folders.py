@@ -7,7 +7,7 @@ import pytest
 
 from fastbin.data import open_dataset
 from fastbin.errors import FastbinError
-from tests.data.image_sets import class_files, labelled_reds, marked, write
+from tests.data.image_sets import class_files, labelled_reds, marked, tarred, write
 
 PETS = {"cat": 10, "dog": 20, "fox": 30}
 
@@ -88,13 +88,36 @@ def test_spaces_and_any_script_in_names(tmp_path):
 
 
 def test_classes_are_in_natural_order_and_may_nest(tmp_path):
-    files = {f"{split}/{name}/images/a.png": marked(0) for split in ("train", "val") for name in ("10", "2", "B", "a")}
+    files = {
+        f"{split}/{name}/images/a.png": marked(len(split))
+        for split in ("train", "val")
+        for name in ("10", "2", "B", "a")
+    }
     assert open_dataset(write(tmp_path, files)).classes == ("2", "10", "a", "B")
 
 
 def test_a_class_may_be_called_train(tmp_path):
     reds = {"bus": 1, "car": 2, "train": 3}
     assert open_dataset(write(tmp_path, class_files("", reds, 2))).classes == tuple(reds)
+
+
+def test_a_class_called_train_beside_one_other(tmp_path):
+    assert open_dataset(write(tmp_path, class_files("", {"bus": 1, "train": 3}, 2))).classes == ("bus", "train")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_class_called_train_with_subfolders_does_not_replace_the_data(tmp_path, packed):
+    files = class_files("", {"bus": 1, "car": 2, "train/steam": 3, "train/electric": 4}, 2)
+    if packed:
+        files = {f"{name.rpartition('/')[0]}.tar": tarred({"0.png": content}) for name, content in files.items()}
+        files = {name if "/" in name else f"{name[:-4]}/{name}": content for name, content in files.items()}
+    with pytest.raises(FastbinError, match="'train' could be a class or the training split"):
+        open_dataset(write(tmp_path, files))
+
+
+def test_unlabelled_images_may_lie_beside_the_training_split(tmp_path):
+    write(tmp_path, class_files("train/", PETS, 2) | {"unlabeled/a.png": marked(0), "notes/a.txt": b""})
+    assert open_dataset(tmp_path).classes == tuple(PETS)
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
@@ -104,7 +127,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (root / "train/fox").symlink_to(store / "fox")
     (root / "train/dog/a.png").symlink_to(store / "dog/000.png")
     (root / "train/dog/up").symlink_to(root)
-    (root / "val").symlink_to(store)
+    (root / "val").symlink_to(write(tmp_path / "other", class_files("", PETS, 1, blue=1)))
     dataset = open_dataset(root)
     assert labelled_reds(dataset, dataset.train) == labelled_reds(dataset, dataset.val) == sorted(PETS.items())
 
@@ -121,7 +144,7 @@ def test_a_broken_link_to_validation_images_is_not_overlooked(tmp_path, link):
     ("names", "message"),
     [
         (["train/cat/a.png", "train/dog/a.png", "val/dogs/a.png"], "Unknown class 'dogs'. Nearest: dog"),
-        (["train/n01/a.JPEG", "train/n02/a.JPEG", "val/ILSVRC2012_val_1.JPEG"], "Move each image.*ImageNet"),
+        (["train/n01/a.JPEG", "train/n02/a.JPEG", "val/ILSVRC2012_val_1.JPEG"], "in no class folder.*ImageNet"),
         (["train/cat/a.png", "train/dog/a.png", "val/notes.txt"], "val holds no images"),
         (["train/cat/a.png", "train/dog/a.png", "train/b.png"], r"b\.png has no class"),
         (["set/train/cat/a.png", "set/train/dog/a.png"], "has one class, 'set'"),
@@ -154,7 +177,7 @@ def test_images_without_classes_where_no_labels_are_needed(tmp_path, folder):
     assert (dataset.classes, dataset.val, dataset.train.labels.tolist()) == ((), None, [-1] * 4)
 
 
-def test_listing_opens_no_file_and_keeps_a_few_bytes_for_each(tmp_path):
+def test_listing_keeps_a_few_bytes_for_each_file(tmp_path):
     write(tmp_path, {f"c{n % 20}/image_{n:08}.jpg": b"" for n in range(4000)})
     open_dataset(tmp_path)  # imports and other one-off allocations
     tracemalloc.start()

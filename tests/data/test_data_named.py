@@ -30,12 +30,12 @@ def stored_images(split, size=32):
 @pytest.fixture
 def python_cifar(monkeypatch):
     """The files of a two-image CIFAR-10, with torchvision's checksums set to theirs."""
-    batch = pickle.dumps({"data": PLANES.reshape(2, -1), "labels": [1, 0]})
+    other, batch = (pickle.dumps({"data": planes.reshape(2, -1), "labels": [1, 0]}) for planes in (~PLANES, PLANES))
     meta = pickle.dumps({"label_names": ["plane", "car"]})
-    monkeypatch.setattr(datasets.CIFAR10, "train_list", [["data_batch_1", md5(batch)]])
+    monkeypatch.setattr(datasets.CIFAR10, "train_list", [["data_batch_1", md5(other)]])
     monkeypatch.setattr(datasets.CIFAR10, "test_list", [["test_batch", md5(batch)]])
     monkeypatch.setitem(datasets.CIFAR10.meta, "md5", md5(meta))
-    files = {"data_batch_1": batch, "test_batch": batch, "batches.meta": meta}
+    files = {"data_batch_1": other, "test_batch": batch, "batches.meta": meta}
     files = {f"cifar-10-batches-py/{name}": content for name, content in files.items()}
     archive = tarred(files, "w:gz")
     monkeypatch.setattr(datasets.CIFAR10, "tgz_md5", md5(archive))
@@ -72,8 +72,8 @@ def test_an_altered_cifar_file_is_not_unpickled(tmp_path, python_cifar, file):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_binary_cifar_100_has_the_fine_labels(tmp_path, packed):
-    records = b"".join(bytes([7, fine]) + planes.tobytes() for fine, planes in zip([1, 0], PLANES, strict=True))
-    files = {"train.bin": records, "test.bin": records, "fine_label_names.txt": b"apple\nbee\n\n"}
+    records, others = (b"\7\1" + first.tobytes() + b"\7\0" + second.tobytes() for first, second in (PLANES, ~PLANES))
+    files = {"train.bin": records, "test.bin": others, "fine_label_names.txt": b"apple\nbee\n\n"}
     files = {f"cifar-100-binary/{name}": content for name, content in files.items()}
     dataset = open_dataset(write(tmp_path, {"cifar-100-binary.tar.gz": tarred(files, "w:gz")} if packed else files))
     assert (dataset.classes, dataset.val.labels.tolist()) == (("apple", "bee"), [1, 0])
@@ -146,7 +146,7 @@ def test_flowers(tmp_path, monkeypatch):
 
 def test_caltech_trains_on_thirty_a_class_and_has_no_background(tmp_path):
     counts = {"ant": 31, "BACKGROUND_Google": 40, "cup": 33}
-    files = {f"{name}/image_{n:04}.jpg": marked(count) for name, count in counts.items() for n in range(count)}
+    files = {f"{name}/image_{n:04}.jpg": marked(count, n) for name, count in counts.items() for n in range(count)}
     write(tmp_path / "caltech101/101_ObjectCategories", files)
     dataset = open_dataset(f"caltech101:{tmp_path}")
     assert labelled_reds(dataset, dataset.train) == [("ant", 31)] * 30 + [("cup", 33)] * 30
@@ -154,15 +154,15 @@ def test_caltech_trains_on_thirty_a_class_and_has_no_background(tmp_path):
 
 
 def test_sets_of_digits_are_never_mirrored(tmp_path, monkeypatch):
-    for split in ("train", "t10k"):
-        pixels = struct.pack(">4i", 2051, 2, 32, 32) + PLANES[:, 0].tobytes()
+    for split, planes in (("train", ~PLANES), ("t10k", PLANES)):
+        pixels = struct.pack(">4i", 2051, 2, 32, 32) + planes[:, 0].tobytes()
         labels = struct.pack(">2i", 2049, 2) + bytes([3, 4])
         write(
             tmp_path / "MNIST/raw",
             {f"{split}-images-idx3-ubyte": pixels, f"{split}-labels-idx1-ubyte": labels},
         )
-    for split in ("train", "test"):
-        savemat(tmp_path / f"{split}_32x32.mat", {"X": PLANES.transpose(2, 3, 1, 0), "y": [[3], [4]]})
+    for split, planes in (("train", ~PLANES), ("test", PLANES)):
+        savemat(tmp_path / f"{split}_32x32.mat", {"X": planes.transpose(2, 3, 1, 0), "y": [[3], [4]]})
     monkeypatch.setattr(datasets.SVHN, "_check_integrity", lambda self: True)
     mnist, svhn = open_dataset(f"mnist:{tmp_path}"), open_dataset(f"svhn:{tmp_path}")
     assert np.array_equal(stored_images(mnist.val), PLANES[:, :1].repeat(3, axis=1))
@@ -189,7 +189,10 @@ def test_hugging_face_sets_keep_their_own_class_numbers(tmp_path, monkeypatch, h
     features = hf.Features({"img": hf.Image(), "fine_label": hf.ClassLabel(names=["zebra", "crane", "ant"])})
     (tmp_path / "set").mkdir()
     for split, labels in {"train": [0, 1, 2] * 2, "test": [2, 0] if held == "validation" else [-1]}.items():
-        columns = {"img": [{"bytes": marked(abs(label))} for label in labels], "fine_label": labels}
+        columns = {
+            "img": [{"bytes": marked(abs(label), n, blue=len(split))} for n, label in enumerate(labels)],
+            "fine_label": labels,
+        }
         hf.Dataset.from_dict(columns, features).to_parquet(tmp_path / "set" / f"{split}.parquet")
     dataset = open_dataset(f"hfds/{tmp_path / 'set'}")
     assert dataset.classes == ("zebra", "crane", "ant")

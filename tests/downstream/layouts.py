@@ -7,8 +7,10 @@ from PIL import Image
 
 
 def write_image(path, width=64, height=48, boxes=()):
-    """Dark noise with a bright patch for each (left, top, right, bottom)."""
-    pixels = np.random.default_rng(0).integers(0, 40, (height, width, 3), dtype=np.uint8)
+    """Dark noise of its own, with a bright patch for each (left, top, right, bottom)."""
+    pixels = np.random.default_rng(list("/".join(path.parts[-3:]).encode())).integers(
+        0, 40, (height, width, 3), dtype=np.uint8
+    )
     for left, top, right, bottom in boxes:
         pixels[int(top) : int(bottom), int(left) : int(right)] = 230
     path.parent.mkdir(parents=True, exist_ok=True)

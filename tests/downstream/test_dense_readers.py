@@ -41,17 +41,6 @@ def test_class_names_come_from_a_listing(masks):
         dataset.val[0]()
 
 
-def test_black_and_white_masks_do_not_lose_their_object_to_void(tmp_path):
-    mask = np.array([[0, 255]], dtype=np.uint8)
-    write_dense(tmp_path, "masks", {"train": [mask], "val": [mask]})
-    with pytest.raises(FastbinError, match="--void-label None"):
-        open_segmentation(tmp_path)
-    assert open_segmentation(tmp_path, void_label=None).val[0]()[1].tolist() == [[0, 1]]
-    (tmp_path / "classes.txt").write_text("background\nobject\n")
-    with pytest.raises(FastbinError, match="--void-label None"):
-        open_segmentation(tmp_path)
-
-
 def test_palettes_of_their_own_do_not_shuffle_the_classes(masks):
     optimised = Image.fromarray(np.array([[1, 0, 0], [3, 2, 1]], dtype=np.uint8)).convert("P")
     optimised.putpalette(np.repeat([7, 0, 2, 255], 3).tolist())

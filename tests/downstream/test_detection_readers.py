@@ -50,8 +50,8 @@ def test_voc_years_train_together_and_the_oldest_is_scored(tmp_path):
 def test_voc_never_scores_images_it_trains_on(tmp_path):
     write_voc(tmp_path, {"train": {"a": [CAT]}, "val": {"b": [CAT]}, "trainval": {"a": [CAT], "b": [CAT]}})
     assert [sample.image.stem for sample in open_detection(tmp_path).train] == ["a"]
-    with pytest.raises(FastbinError, match=r"b\.jpg, are in both"):
-        open_detection(tmp_path, train_split="trainval")
+    dataset = open_detection(tmp_path, train_split="trainval")
+    assert [[sample.image.stem for sample in part] for part in (dataset.train, dataset.val)] == [["a"], ["b"]]
 
 
 def test_voc_as_other_tools_save_it(voc):
@@ -166,3 +166,69 @@ def test_augmented_batches_depend_on_seed_epoch_and_position_alone(voc):
     assert pixels(0)[1:] == pixels(0, start=1, workers=1)
     assert sorted(pixels(0)) != sorted(pixels(1))
     assert torch.equal(state, torch.get_rng_state())
+
+
+def rewritten(coco, change):
+    """The validation image after `change` has edited its file's images, annotations and categories."""
+    file = coco / "annotations/instances_val2017.json"
+    document = json.loads(file.read_text())
+    change(document["images"][0], document["annotations"], document["categories"])
+    file.write_text(json.dumps(document))
+    return open_detection(coco, masks=True)
+
+
+def as_fractions(image, objects, categories):
+    for entry in objects:
+        entry["bbox"] = [value / side for value, side in zip(entry["bbox"], (64, 48) * 2, strict=True)]
+    objects[0]["segmentation"] = [
+        [v / side for v, side in zip(objects[0]["segmentation"][0], (64, 48) * 4, strict=True)]
+    ]
+
+
+def other_spellings(image, objects, categories):
+    categories[1]["name"] = "Car "
+    categories.append({"id": 40, "name": "DOG"})
+    objects[0]["category_id"] = "40"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda image, *_: image.update(width=-1, height=-1),
+        lambda image, *_: image.update(width=0, height=None),
+        lambda image, *_: image.update(file_name="val2017\\" + image["file_name"]),
+        lambda image, *_: image.update(file_name="C:\\Users\\me\\" + image["file_name"]),
+        lambda image, objects, _: objects[0].update(bbox=[50, 14, -20, -10]),
+        as_fractions,
+        other_spellings,
+    ],
+)
+def test_coco_as_other_tools_save_it(coco, change):
+    clean, messy = open_detection(coco, masks=True), rewritten(coco, change)
+    assert (messy.classes, messy.val[0].labels.tolist()) == (clean.classes, clean.val[0].labels.tolist())
+    assert messy.val[0].boxes == pytest.approx(clean.val[0].boxes)
+    assert messy.val[0].run_lengths() == clean.val[0].run_lengths()
+
+
+@pytest.mark.parametrize(("box", "message"), [([0.8, 0.5, 0.3, 0.2], "centre"), ([40, 20, 60, 44], "right, bottom")])
+def test_boxes_in_another_convention_are_refused(coco, box, message):
+    with pytest.raises(FastbinError, match=message):
+        rewritten(coco, lambda image, objects, _: [entry.update(bbox=box) for entry in objects])
+
+
+def test_voc_placeholders_fractions_spellings_and_paths(tmp_path):
+    shares, dragged = voc_object("Cat", (0.25, 0.5, 0.5, 1)), voc_object("CAT", (20, 10, 1, 1))
+    write_voc(tmp_path, {"train": {"a": [CAT, dragged]}, "val": {"b": [shares]}})
+    (tmp_path / "ImageSets/Main/val.txt").write_text("# held out\nD:\\voc\\JPEGImages\\b.jpg\n")
+    for file in tmp_path.glob("Annotations/*"):
+        file.write_text(file.read_text().replace(">64<", ">-1<").replace(">48<", ">-1<"))
+    dataset = open_detection(tmp_path)
+    assert (dataset.classes, dataset.train[0].boxes.tolist()) == (("cat",), [[0, 0, 20, 10]] * 2)
+    assert dataset.val[0].boxes.tolist() == [[16, 24, 32, 48]]
+
+
+def test_a_later_run_is_not_scored_on_what_an_earlier_one_trained_on(tmp_path):
+    write_voc(tmp_path, {"train": {"a": [CAT], "b": [CAT]}, "val": {"c": [CAT]}, "test": {"a": [CAT], "d": [CAT]}})
+    earlier = {"run": open_detection(tmp_path, "train", "val").split_metadata}
+    later = open_detection(tmp_path, "train", "test", earlier=earlier)
+    assert [[sample.image.stem for sample in part] for part in (later.train, later.val)] == [["a", "b"], ["d"]]

@@ -130,7 +130,7 @@ def test_a_run_without_a_record_keeps_its_split_and_refuses_a_changed_folder(old
     forget_the_record(old.config.output)
     assert colours(Classification(after(old, held_out=0.3)).dataset.val) == old.held
     write(data, {"a/!.png": marked(1)})
-    with pytest.raises(FastbinError, match="held out other images"):
+    with pytest.raises(FastbinError, match="does not list its training images"):
         Classification(after(old))
     (data / "a/!.png").unlink()
     resumed = Classification(replace(old.config, resume=True))

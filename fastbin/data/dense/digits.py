@@ -13,26 +13,29 @@ BACKGROUND_DEPTH = 8.0
 
 
 def digit_masks() -> DenseDataset:
-    return DenseDataset(*_splits(_with_mask), classes=("background", *CLASSES), mirror=False)
+    return DenseDataset(*_splits(_mask), classes=("background", *CLASSES), mirror=False)
 
 
 def digit_depths() -> DenseDataset:
     """A digit drawn at half the size is twice as far."""
-    return DenseDataset(*_splits(_with_depth), mirror=False)
+    return DenseDataset(*_splits(_depth), mirror=False)
 
 
-def _splits(read: Callable[[Scene], tuple[Tensor, Tensor]]) -> tuple[list[DenseSample], list[DenseSample]]:
-    train, val = digit_scenes()
-    return [partial(read, scene) for scene in train], [partial(read, scene) for scene in val]
+def _splits(target: Callable[[Scene], Tensor]) -> tuple[list[DenseSample], list[DenseSample]]:
+    train, val = (
+        [DenseSample(partial(torch.clone, scene.image), partial(target, scene)) for scene in scenes]
+        for scenes in digit_scenes()
+    )
+    return train, val
 
 
-def _with_mask(scene: Scene) -> tuple[Tensor, Tensor]:
-    return scene.image, _paint(scene, torch.tensor(scene.digits) + 1).short()
+def _mask(scene: Scene) -> Tensor:
+    return _paint(scene, torch.tensor(scene.digits) + 1).short()
 
 
-def _with_depth(scene: Scene) -> tuple[Tensor, Tensor]:
+def _depth(scene: Scene) -> Tensor:
     depth = _paint(scene, SIDE / torch.tensor(scene.sides))
-    return scene.image, depth.where(depth > 0, BACKGROUND_DEPTH)
+    return depth.where(depth > 0, BACKGROUND_DEPTH)
 
 
 def _paint(scene: Scene, values: Tensor) -> Tensor:

@@ -71,14 +71,20 @@ def _split_rows(file: Path) -> tuple[list[int], list[int]]:
 
 
 def _samples(file: Path, rows: list[int], key: str, convert: Callable[[np.ndarray], Tensor]) -> list[DenseSample]:
-    return [partial(_read_frame, file, row, key, convert) for row in rows]
+    return [
+        DenseSample(
+            partial(_read_frame, file, row, "images", torch.from_numpy),
+            partial(_read_frame, file, row, key, convert),
+            file,
+        )
+        for row in rows
+    ]
 
 
-def _read_frame(file: Path, row: int, key: str, convert: Callable[[np.ndarray], Tensor]) -> tuple[Tensor, Tensor]:
+def _read_frame(file: Path, row: int, key: str, convert: Callable[[np.ndarray], Tensor]) -> Tensor:
     # Opened for each frame, because an HDF5 handle must not cross into a worker. MATLAB stores columns first.
     with naming_file(file, f"frame {row + 1}"), _open(file) as content:
-        image = torch.from_numpy(content["images"][row]).transpose(1, 2).contiguous()
-        return image, convert(np.ascontiguousarray(content[key][row].T))
+        return convert(np.ascontiguousarray(content[key][row].swapaxes(-1, -2)))
 
 
 def _classes(table: np.ndarray, labels: np.ndarray) -> Tensor:

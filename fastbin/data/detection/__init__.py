@@ -6,6 +6,8 @@ from fastbin.data.detection.annotations import AnnotatedImage, DetectionDataset
 from fastbin.data.detection.coco import coco_splits, read_coco
 from fastbin.data.detection.digits import digit_detection
 from fastbin.data.detection.voc import read_voc, voc_roots
+from fastbin.data.paired_splits import kept_apart
+from fastbin.data.record import Earlier
 from fastbin.errors import FastbinError
 
 __all__ = ["AnnotatedImage", "DetectionDataset", "open_detection"]
@@ -16,10 +18,17 @@ def open_detection(
     train_split: str | None = None,
     val_split: str | None = None,
     masks: bool = False,
+    earlier: Earlier | None = None,
 ) -> DetectionDataset:
-    """Read a VOC or COCO folder. With no source, scenes made of scikit-learn's digits."""
+    """Read a VOC or COCO folder. With no source, scenes made of scikit-learn's digits.
+
+    Args:
+        train_split, val_split: None takes the layout's usual one.
+        masks: Also read each object's outline, which only COCO has.
+        earlier: The `metadata` of trained models, by name. No image that they trained on is scored.
+    """
     if source is None:
-        return digit_detection()
+        return kept_apart(digit_detection(), None, earlier)
     folder = Path(source).expanduser()
     if coco_splits(folder):
         dataset = read_coco(folder, train_split, val_split, masks)
@@ -33,13 +42,8 @@ def open_detection(
     else:
         dataset = read_voc(folder, train_split, val_split)
 
+    dataset = kept_apart(dataset, folder, earlier)
     for role, images in (("training", dataset.train), ("evaluation", dataset.val)):
         if all(image.ignored.all() for image in images):
             raise FastbinError(f"The {role} split of {folder} has no objects.")
-    shared = {image.image for image in dataset.train} & {image.image for image in dataset.val}
-    if shared:
-        raise FastbinError(
-            f"{len(shared)} images, such as {min(map(str, shared))}, are in both the training and the "
-            "evaluation split. Choose splits that share none with --train-split and --val-split."
-        )
     return dataset

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -10,11 +10,12 @@ import numpy as np
 from pycocotools import mask as rle
 from torch import Tensor
 
-from fastbin.data.paired import read_pixels
+from fastbin.data.images import opened, read_image, upright_size
 from fastbin.errors import FastbinError
 
 Outline = list[list[float]] | dict[str, Any]  # COCO's polygons or run lengths
 RunLengths = dict[str, Any]
+FRACTION_SLACK = 0.02
 
 
 class Box(NamedTuple):
@@ -40,9 +41,11 @@ class AnnotatedImage:
     """VOC's difficult objects and COCO's crowds."""
     outlines: Sequence[Outline] = ()
     skipped_boxes: int = 0
+    bit_depth: int | None = None
 
     def pixels(self) -> Tensor:
-        pixels = read_pixels(self.image)
+        """Upright RGB: uint8 (3, H, W)."""
+        pixels = self.image if isinstance(self.image, Tensor) else read_image(self.image, bit_depth=self.bit_depth)
         height, width = pixels.shape[1:]
         if self.size not in (None, (height, width)):
             assert self.size is not None
@@ -67,10 +70,51 @@ class DetectionDataset:
     """Whose rules score the detections."""
     mirror: bool = True
     """Whether a mirrored object keeps its class."""
+    split_metadata: dict[str, Any] = field(default_factory=dict)
+    """For the model file: the record of both splits' images."""
 
     @property
     def skipped_boxes(self) -> int:
         return sum(image.skipped_boxes for image in self.train + self.val)
+
+
+def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
+    """None for the placeholders that converters write: nothing, 0 or -1."""
+    size = int(float(height or 0)), int(float(width or 0))
+    return size if min(size) > 0 else None
+
+
+def stored_size(image: Path) -> tuple[int, int]:
+    """Height and width, from the file's header."""
+    with opened(image) as picture:
+        return upright_size(picture)
+
+
+def are_fractions(boxes: Sequence[Box]) -> bool:
+    """Whether one image's boxes are shares of its sides. As pixels they would all lie in its first two."""
+    corners = [corner for box in boxes for corner in box.corners]
+    return all(-1 < corner < 2 for corner in corners) and any(corner % 1 for corner in corners)
+
+
+def in_pixels(box: Box, height: int, width: int) -> Box:
+    """A box given as fractions, with its polygons if they are too."""
+    left, top, right, bottom = box.corners
+    if max(box.corners) > 1 + FRACTION_SLACK:
+        raise ValueError(
+            f"a {box.name!r} box is in fractions of the image and reaches to {max(box.corners):.2f}. "
+            "If it gives the centre, as YOLO does, convert it to the top left corner"
+        )
+    outline = box.outline
+    if isinstance(outline, list) and all(abs(value) < 2 for polygon in outline for value in polygon):
+        outline = [(np.reshape(polygon, (-1, 2)) * (width, height)).ravel().tolist() for polygon in outline]
+    return box._replace(corners=(left * width, top * height, right * width, bottom * height), outline=outline)
+
+
+def in_order(left: float, top: float, right: float, bottom: float) -> tuple[float, float, float, float]:
+    """Some tools save a box from where the drag began."""
+    if left > right:
+        left, right = right, left
+    return (left, bottom, right, top) if top > bottom else (left, top, right, bottom)
 
 
 def annotate(

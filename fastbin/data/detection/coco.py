@@ -1,14 +1,30 @@
 """The COCO layout: annotations/instances_SPLIT.json beside a folder of images for each split."""
 
 import json
-from collections import defaultdict
-from pathlib import Path
+from collections import Counter, defaultdict
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from fastbin.data.detection.annotations import AnnotatedImage, Box, DetectionDataset, Outline, annotate
+import numpy as np
+
+from fastbin.data.class_names import one_spelling
+from fastbin.data.detection.annotations import (
+    AnnotatedImage,
+    Box,
+    DetectionDataset,
+    Outline,
+    annotate,
+    are_fractions,
+    in_order,
+    in_pixels,
+    stated_size,
+    stored_size,
+)
 from fastbin.data.notices import announce
 from fastbin.data.paired import naming_file
 from fastbin.errors import FastbinError, unknown_choice
+
+OVERHANG = 0.05
 
 
 def coco_splits(folder: Path) -> dict[str, Path]:
@@ -45,45 +61,78 @@ def _read_split(folder: Path, split: str, labels: dict[str, int], masks: bool) -
     with naming_file(file):
         document = json.loads(file.read_bytes())
         names = _class_names(document)
+        spelling = one_spelling([*labels, *names.values()])
+        names = {key: spelling[name] for key, name in names.items()}
         for name in names.values():
             labels.setdefault(name, len(labels) + 1)
         images = _by_id(document, "images")
-        sizes = {key: (int(image["height"]), int(image["width"])) for key, image in images.items()}
-        paths = {key: image_folder / image["file_name"] for key, image in images.items()}
+        paths = {key: _locate(image["file_name"], image_folder, folder) for key, image in images.items()}
+        sizes = {
+            key: stated_size(image.get("height"), image.get("width")) or stored_size(paths[key])
+            for key, image in images.items()
+        }
+        if len(set(paths.values())) < len(paths):
+            twice = Counter(paths.values()).most_common(1)[0][0]
+            raise ValueError(f"it lists {twice} under two ids, so each would lack the other's objects")
         boxes = defaultdict(list)
         for entry in document["annotations"]:
             with naming_file(file, f"annotation {entry.get('id')}"):
                 for field, known in (("image_id", images), ("category_id", names)):
-                    if entry[field] not in known:
+                    if str(entry[field]) not in known:
                         raise ValueError(f"its {field} {entry[field]!r} is not listed")
-                x, y, width, height = map(float, entry["bbox"])
-                outline = _outline(entry.get("segmentation"), sizes[entry["image_id"]]) if masks else None
+                key, (x, y, width, height) = str(entry["image_id"]), map(float, entry["bbox"])
+                outline = _outline(entry.get("segmentation"), sizes[key]) if masks else None
                 crowd = bool(int(entry.get("iscrowd") or 0))
-                box = Box(names[entry["category_id"]], (x, y, x + width, y + height), crowd, outline)
-                boxes[entry["image_id"]].append(box)
-        for path in paths.values():
-            if not path.is_file():
-                raise ValueError(f"it lists {path}, which does not exist")
+                corners = in_order(x, y, x + width, y + height)
+                boxes[key].append(Box(names[str(entry["category_id"])], corners, crowd, outline))
+        _to_pixels(boxes, sizes)
+        _refuse_corners_as_sizes(boxes, sizes)
     return [annotate(paths[key], file, sizes[key], boxes[key], labels) for key in images]
 
 
-def _class_names(document: dict[str, Any]) -> dict[Any, str]:
+def _locate(name: str, *folders: Path) -> Path:
+    """A listed name may be a path on the machine where it was labelled. The longest tail that exists is taken."""
+    parts = PureWindowsPath(name).parts
+    tails = [name, *("/".join(parts[start:]) for start in range(len(parts)))]
+    for tail in tails:
+        for folder in folders:
+            if (path := folder / tail).is_file():
+                return path
+    raise ValueError(f"it lists {folders[0] / name}, which does not exist")
+
+
+def _to_pixels(boxes: dict[str, list[Box]], sizes: dict[str, tuple[int, int]]) -> None:
+    """Image by image, since merged files mix both. [0, 0, 1, 1] is a whole image only among fractions."""
+    everywhere = are_fractions([box for own in boxes.values() for box in own])
+    for key, own in boxes.items():
+        if everywhere or are_fractions(own):
+            boxes[key] = [in_pixels(box, *sizes[key]) for box in own]
+
+
+def _refuse_corners_as_sizes(boxes: dict[str, list[Box]], sizes: dict[str, tuple[int, int]]) -> None:
+    """Many boxes overhang their images, and every one would fit if it were [left, top, right, bottom]."""
+    rows = [(*box.corners, *sizes[key][::-1]) for key, own in boxes.items() for box in own]
+    start, end, size = np.hsplit(np.array(rows).reshape(-1, 6), 3)
+    fits_as_corners = (end - start >= start) & (end - start <= size + 1)
+    overhangs = (end > size * (1 + OVERHANG)).any(1)
+    if rows and fits_as_corners.all() and overhangs.mean() > OVERHANG and overhangs.sum() > 1:
+        raise ValueError("its boxes look like [left, top, right, bottom], and COCO's are [left, top, width, height]")
+
+
+def _class_names(document: dict[str, Any]) -> dict[str, str]:
     """By id, without the unused parent category that Roboflow's exports begin with."""
     categories = _by_id(document, "categories")
-    used = {entry.get("category_id") for entry in document["annotations"]}
+    used = {str(entry.get("category_id")) for entry in document["annotations"]}
     parents = {entry.get("supercategory") for entry in categories.values()}
-    names = {
+    return {
         key: str(entry["name"])
-        for key, entry in sorted(categories.items())
+        for key, entry in sorted(categories.items(), key=lambda item: (len(item[0]), item[0]))
         if key in used or entry.get("supercategory") != "none" or entry["name"] not in parents
     }
-    if len(set(names.values())) < len(names):
-        raise ValueError("two categories have the same name")
-    return names
 
 
-def _by_id(document: dict[str, Any], table: str) -> dict[Any, dict[str, Any]]:
-    entries = {entry["id"]: entry for entry in document[table]}
+def _by_id(document: dict[str, Any], table: str) -> dict[str, dict[str, Any]]:
+    entries = {str(entry["id"]): entry for entry in document[table]}
     if len(entries) < len(document[table]):
         raise ValueError(f"two {table} have the same id")
     return entries

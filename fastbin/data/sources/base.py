@@ -1,10 +1,13 @@
 """Random access to stored images."""
 
 import hashlib
+import io
 import os
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,10 +15,25 @@ from PIL import Image
 from fastbin.data.images import opened
 
 CHECKED_BYTES = 1 << 14
+_NAMES_AT_ONCE = 1000
 _VALUES_IN_COMPRESSED_BYTES = 200  # a KiB of them holds nearly all 256
+NO_CONTENT = 0
+"""The checksum of a file that is missing or empty."""
+
+
+class Marks(NamedTuple):
+    """64-bit checksums by which an image is recognised, the surest first."""
+
+    content: int
+    former: int
+    """Only looked up, in records of format 0.1: the name with its suffix, or a Hugging Face image's content."""
+    name: int
+    """Without the suffix, so that it outlasts a conversion from PNG to JPEG."""
 
 
 class ImageSource(ABC):
+    """Images by row number."""
+
     location: str | None = None
     """The folder or file that a cache of these images belongs to. None: they are not worth caching."""
 
@@ -39,6 +57,12 @@ class ImageSource(ABC):
         with self.open(row) as image:
             return short_hash(image.tobytes())
 
+    def marks(self, row: int) -> Marks:
+        content, key = self.checksum(row), os.fsencode(unicodedata.normalize("NFC", self.key(row)))
+        if key.isdigit():
+            return Marks(content, *[row_name(row, content)] * 2)
+        return Marks(content, short_hash(key), short_hash(key.rpartition(b".")[0]))
+
     def files(self) -> Iterable[str]:
         """The files that hold the images."""
         return ()
@@ -49,19 +73,24 @@ def short_hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def stored_checksum(path: str, start: int = 0, length: int | None = None) -> int:
-    """Of the length and the middle of a file, or of a part of one, so that a large photo costs one short read."""
+def row_name(row: int, content: int) -> int:
+    """A bare row number is no name, since every other data set has it too. It only tells copies apart."""
+    return short_hash(b"%d %d" % (row, content))
+
+
+def stored_checksum(file: str | bytes, start: int = 0, length: int | None = None) -> int:
+    """Of the length and the middle of a file, its bytes or a part of it. A large photo costs one short read."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            length = file.seek(0, os.SEEK_END) if length is None else length
-            file.seek(start + max(length - CHECKED_BYTES, 0) // 2)
-            content = file.read(min(length, CHECKED_BYTES))
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb", buffering=0) as stream:
+            length = stream.seek(0, os.SEEK_END) if length is None else length
+            stream.seek(start + max(length - CHECKED_BYTES, 0) // 2)
+            content = stream.read(min(length, CHECKED_BYTES))
             if length > CHECKED_BYTES and len(set(content[:1024])) < _VALUES_IN_COMPRESSED_BYTES:
-                file.seek(start)  # an uncompressed image may be blank there
-                content = file.read(length)
-            return short_hash(b"%d %b" % (length, content))
+                stream.seek(start)  # an uncompressed image may be blank there
+                content = stream.read(length)
+            return short_hash(b"%d %b" % (length, content)) if length else NO_CONTENT
     except OSError:  # reading the image reports it
-        return 0
+        return NO_CONTENT
 
 
 def fingerprint(files: Iterable[str]) -> str:
@@ -102,7 +131,9 @@ class PackedNames:
         return os.fsdecode(bytes(self.buffer[self.ends[row] + 1 : self.ends[row + 1]]))
 
     def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+        for first in range(0, len(self), _NAMES_AT_ONCE):
+            start, end = self.ends[first] + 1, self.ends[min(first + _NAMES_AT_ONCE, len(self))]
+            yield from os.fsdecode(bytes(self.buffer[start:end])).split("\0")
 
 
 class FileImages(ImageSource):
@@ -110,13 +141,13 @@ class FileImages(ImageSource):
 
     def __init__(self, folder: str | os.PathLike[str], names: Iterable[str]) -> None:
         self.location = self.folder = os.path.abspath(folder)
-        self.names = PackedNames(names)
+        self.prefix, self.names = os.path.join(self.folder, ""), PackedNames(names)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def name(self, row: int) -> str:
-        return os.path.join(self.folder, self.names[row])
+        return self.prefix + self.names[row]
 
     def key(self, row: int) -> str:
         return self.names[row]
@@ -129,7 +160,7 @@ class FileImages(ImageSource):
         return stored_checksum(self.name(row))
 
     def files(self) -> Iterable[str]:
-        return map(self.name, range(len(self)))
+        return map(self.prefix.__add__, self.names)
 
 
 class ArrayImages(ImageSource):

@@ -1,6 +1,7 @@
 """Class folders."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,11 +9,16 @@ from fastbin.data.images import IMAGE_SUFFIXES
 from fastbin.data.notices import announce
 from fastbin.data.sources.base import FileImages
 from fastbin.data.sources.labelling import NO_CLASS, SPLIT_NAMES, Listing, choose_splits, labelled_dataset
+from fastbin.data.sources.table_labels import find_tables, lacks_classes, split_of, with_table_labels
 from fastbin.data.splits import Dataset
 from fastbin.errors import FastbinError
 
 CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "lost+found"})
 RUN_FILES = frozenset({"config.json", "metrics.jsonl"})
+BESIDE_SPLITS = re.compile(
+    "^(un)?label|^unsup|^extra|^pred|^sample|^example|^eval|^dev$|^hold|^runs?$|^outputs?$|^results?$|^docs?$|^figures$"
+)
+"""Folders of images that may lie beside a train folder without being classes."""
 
 
 def is_clutter(name: str) -> bool:
@@ -61,16 +67,32 @@ def list_images(folder: Path) -> Listing:
         for name in walk(folder):
             if name.lower().endswith(IMAGE_SUFFIXES):
                 yield name
-            elif "/" in name:
-                others, example = others + 1, name
-            else:
+            elif "/" not in name:
                 _refuse_broken_link(folder / name)
+            else:
+                others, example = others + 1, name
         if others:
             announce(f"Left out {others} files in {folder} that are not named as images, such as {example!r}.")
 
     source = FileImages(folder, images())
     classes = (name.partition("/")[0] if "/" in name else NO_CLASS for name in source.names)
     return Listing.of(str(folder), source, classes)
+
+
+def refuse_train_among_classes(root: Path) -> None:
+    """In bus/, car/, train/steam/ the last may be a class with subfolders, or the training split."""
+    folders = [entry.name for entry in entries(root) if entry.is_dir()]
+    train, val = choose_splits(str(root), folders)
+    if train is None or (val is not None and any(entry.is_dir() for entry in entries(root / val))):
+        return
+    for name in folders:
+        if split_of(name) or BESIDE_SPLITS.search(name.lower()):
+            continue
+        if any(file.lower().endswith((*IMAGE_SUFFIXES, ".tar")) for file in walk(root / name)):
+            raise FastbinError(
+                f"{root} holds images in both {train!r} and {name!r}, so {train!r} could be a class or the training "
+                f"split. If it is a class, rename it (trains, say). If it is the split, pass {root / train}."
+            )
 
 
 def tar_files(root: Path) -> list[str]:
@@ -85,6 +107,7 @@ def tar_files(root: Path) -> list[str]:
     ]
     if not archives or any(name.lower().endswith(IMAGE_SUFFIXES) for name in walk(root / folders[0])):
         return []
+    refuse_train_among_classes(root)
     if val and train and not any(name.startswith(f"{val}/") for name in archives):
         raise FastbinError(f"{root / train} holds tar files and {root / val} none. Store both the same way.")
     return archives
@@ -105,8 +128,14 @@ def open_folder(root: Path, allow_unlabelled: bool) -> Dataset:
 
     if train is None and val is not None and has_folders(val):
         raise FastbinError(f"{root} has a {val} folder but no train folder; it holds {', '.join(folders[:8])}.")
-    # In bus/, car/, train/ the last is a class like the others.
-    if train is None or (val is None and len(folders) > 2 and not has_folders(train)):
+    # In bus/, car/, train/ the last is a class like the others. In train/, test/, train.csv it is not.
+    is_class = train is not None and val is None and len(folders) > 1 and not has_folders(train)
+    if train is not None and not (is_class and _are_classes(root, folders, train)):
+        if has_folders(train):
+            refuse_train_among_classes(root)
+        listings, names = (list_images(root / train), list_images(root / val) if val else None), (train, val or "")
+        places = [*(root / split for split in names if split), root]
+    else:
         for folder in folders:
             inside = (entry.name for entry in entries(root / folder) if entry.is_dir())
             if all(choose_splits(str(root / folder), inside)):
@@ -114,8 +143,20 @@ def open_folder(root: Path, allow_unlabelled: bool) -> Dataset:
                     f"{root / folder} has splits of its own, so it is no class of {root}. Pass that folder, "
                     "or put the split folders above the class folders."
                 )
-        return labelled_dataset(name, list_images(root), None, allow_unlabelled)
-    return labelled_dataset(name, list_images(root / train), list_images(root / val) if val else None, allow_unlabelled)
+        listings, names = (list_images(root), None), ("", "")
+        places = [root, *(root / folder for folder in folders)]
+        if not folders:  # photos/images or imagenet/val by itself
+            names, places = (name, ""), [root, Path(os.path.abspath(root)).parent]
+    is_flat = any(listing and lacks_classes(listing) for listing in listings)
+    tables = find_tables(*places) if is_flat else []
+    return labelled_dataset(name, *with_table_labels(*listings, names, tables, allow_unlabelled), allow_unlabelled)
+
+
+def _are_classes(root: Path, folders: list[str], train: str) -> bool:
+    """Whether a train folder without subfolders is one class among `folders`."""
+    others = [name for name in folders if not split_of(name) and not BESIDE_SPLITS.search(name.lower())]
+    has_table = any(split_of(table.name) or "label" in table.name.lower() for table in find_tables(root / train, root))
+    return bool(others) and (len(others) > 1 or not has_table)
 
 
 def image_files(source: Path) -> list[Path]:

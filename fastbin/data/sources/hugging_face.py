@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from timm.data import create_reader
 
 from fastbin.data.images import UnreadableImageError, opened
 from fastbin.data.notices import announce
-from fastbin.data.sources.base import ImageSource, short_hash
+from fastbin.data.sources.base import NO_CONTENT, ImageSource, Marks, row_name, short_hash, stored_checksum
+from fastbin.data.sources.folders import refuse_train_among_classes
 from fastbin.data.sources.labelling import NO_CLASS, Listing, choose_splits, labelled_dataset
 from fastbin.data.splits import UNLABELLED, Dataset
 from fastbin.errors import FastbinError
@@ -36,12 +38,14 @@ class HuggingFaceImages(ImageSource):
         except (OSError, TypeError) as error:  # a path that is gone; a null in the image column
             raise UnreadableImageError(f"Cannot read {self.name(row)}: {error}") from None
 
-    def checksum(self, row: int) -> int:
+    def marks(self, row: int) -> Marks:
         try:
             with self.reader[row][0] as file:
-                return short_hash(file.read())
+                stored = file.read()
         except (OSError, TypeError):  # `open` reports it
-            return 0
+            return Marks(NO_CONTENT, NO_CONTENT, row_name(row, NO_CONTENT))
+        whole = short_hash(stored)
+        return Marks(stored_checksum(stored), whole, row_name(row, whole))
 
     def files(self) -> Iterable[str]:
         return [file["filename"] for file in self.reader.dataset.cache_files]
@@ -53,6 +57,8 @@ def open_hugging_face(name: str, allow_unlabelled: bool) -> Dataset:
         import datasets
     except ImportError:
         raise FastbinError("Hugging Face data sets need `pip install 'fastbin[datasets]'`.") from None
+    if Path(name).is_dir():  # the library would take a class named train for the whole set
+        refuse_train_among_classes(Path(name))
     try:
         splits = datasets.load_dataset(name)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:

@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import torch
 
 from fastbin.data.notices import announce
 from fastbin.data.sources.base import ImageSource
@@ -16,7 +18,10 @@ TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "validation", "valid", "test", "testing")
 SPLIT_NAMES = TRAIN_NAMES + VALIDATION_NAMES
 NO_CLASS = ""
-CLASS_FOLDERS = "Each class needs its own folder, such as train/cat/1.jpg or cat/1.jpg."
+CLASS_FOLDERS = (
+    "Each class needs its own folder, such as train/cat/1.jpg or cat/1.jpg; "
+    "or else put a UTF-8 CSV of file names and labels beside the images."
+)
 TARGET_FOLDERS = frozenset({"masks", "labels", "annotations", "depth", "depths"})
 
 
@@ -30,6 +35,10 @@ class Listing:
     labels: np.ndarray
     ordered: bool = False
     """Whether the data set numbers its classes itself, in the order of `classes`."""
+    rows: np.ndarray | None = None
+    """The rows of `source` that `labels` belong to, if not all."""
+    tables: tuple[Path, ...] = ()
+    """Those that were searched for its labels in vain."""
 
     @classmethod
     def of(cls, where: str, source: ImageSource, class_names: Iterable[str], numbered: bool = False) -> "Listing":
@@ -55,7 +64,12 @@ class Listing:
                 raise FastbinError(
                     f"{self.where} has a class that the training split lacks. {unknown_choice('class', name, classes)}"
                 )
-        return Split.of(self.source, np.array([label_of[name] for name in self.classes])[self.labels])
+        labels = torch.from_numpy(np.array([label_of[name] for name in self.classes], np.int64)[self.labels])
+        return Split(self.source, np.arange(len(self.source)) if self.rows is None else self.rows, labels)
+
+    def how_to_label(self) -> str:
+        """For errors about images without a class."""
+        return CLASS_FOLDERS + (f" {self.tables[0]} labels none of them." if self.tables else "")
 
 
 def choose_splits(where: str, names: Iterable[str]) -> tuple[str | None, str | None]:
@@ -89,7 +103,7 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
     if loose or (allow_unlabelled and len(set(train.classes)) < 2):
         fault = f"{loose} has no class" if loose else f"{train.where} has one class, {train.classes[0]!r}"
         if not allow_unlabelled:
-            raise FastbinError(f"{fault}. {CLASS_FOLDERS}")
+            raise FastbinError(f"{fault}. {train.how_to_label()}")
         announce(f"Using the images without labels: {fault}.")
         return Dataset(name, (), Split.of(train.source, np.full(len(train.source), UNLABELLED)), None)
     if val is not None and not len(val.source):
@@ -99,9 +113,7 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
             announce(f"Not using {val.where} for validation: {loose} has no class.")
             return labelled_dataset(name, train, None, allow_unlabelled)
         raise FastbinError(
-            f"{loose} is in no class folder. Move each image of {val.where} into a folder named after its "
-            "class, as in the training split. ImageNet's val folder comes flat like this: "
-            "LOC_val_solution.csv (Kaggle) or the devkit gives each file's class. "
+            f"{loose} is in no class folder. {val.how_to_label()} For ImageNet that is Kaggle's LOC_val_solution.csv. "
             "If these images have no labels, rename their folder, and a part of the training set is held out."
         )
     in_order = sorted(set(train.classes), key=_natural_order)

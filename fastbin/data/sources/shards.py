@@ -20,6 +20,7 @@ from fastbin.data.sources.labelling import (
     choose_splits,
     labelled_dataset,
 )
+from fastbin.data.sources.table_labels import find_tables, with_table_labels
 from fastbin.data.sources.tars import TarImages, index_tar
 from fastbin.data.splits import Dataset
 from fastbin.errors import FastbinError
@@ -60,7 +61,12 @@ def open_shards(root: Path, archives: list[str], allow_unlabelled: bool) -> Data
         )
     if train is None and val is not None:
         raise FastbinError(f"{root} has a {val} split but no train split.")
-    return labelled_dataset(root.name, listing(train or UNSPLIT), listing(val) if val else None, allow_unlabelled)
+    listings, tables = (
+        (listing(train or UNSPLIT), listing(val) if val else None),
+        find_tables(root if archives else root.parent),
+    )
+    labelled = with_table_labels(*listings, (train or UNSPLIT, val or UNSPLIT), tables, allow_unlabelled)
+    return labelled_dataset(root.name, *labelled, allow_unlabelled)
 
 
 def _splits_by_name(archives: list[str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from fastbin.data import Preprocessing
+from fastbin.data.preprocessing import UNSTATED_BIT_DEPTH
 from fastbin.errors import FastbinError
 from fastbin.models.files.model_file import ModelFile, is_saved, read_model_file, restore
 from fastbin.tasks.dense.deeplab import DepthEstimator, Segmenter
@@ -52,6 +53,7 @@ def open_downstream(
     same_task &= saved.get("detector") == choices.get("detector")  # SSD's image size would not suit R-CNN
     colours = saved or Preprocessing.for_model(backbone).to_json()
     fields = {"mean": colours["mean"], "std": colours["std"], **(saved if same_task else {})}
+    fields["bit_depth"] = colours.get("bit_depth", UNSTATED_BIT_DEPTH)
     fields |= {name: value for name, value in choices.items() if value is not None}
     model = kind(backbone, kind.spec_type.from_json(fields))
     if file is None or not same_task:

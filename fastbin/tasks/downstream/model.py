@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Self, TypeVar
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
+from fastbin.data.images import ImageFile, read_image
+from fastbin.data.preprocessing import UNSTATED_BIT_DEPTH
 from fastbin.errors import FastbinError
 from fastbin.models import save
 from fastbin.models.files.model_file import IMAGE_RECORD
@@ -21,6 +23,8 @@ class HeadSpec:
     head_width: int = 256
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    bit_depth: int | None = UNSTATED_BIT_DEPTH
+    """The bits in use in 16-bit files. None if the model has seen no such files."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -55,6 +59,10 @@ class DownstreamModel(nn.Module):
     def predict(self, images: Sequence[Tensor]) -> list[Any]:
         """One result for each uint8 (3, H, W) image, at the image's own size and whatever the others are."""
         raise NotImplementedError
+
+    def read(self, file: ImageFile) -> Tensor:
+        """An image file as `predict` takes it, with 16-bit files on the scale that the model was trained with."""
+        return read_image(file, bit_depth=self.spec.bit_depth)
 
     def freeze_backbone(self) -> None:
         """Its weights, BatchNorm statistics and quantizer ranges all stay as they are."""

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic
 
+from fastbin.data.bit_depth import bit_depth_to_train
 from fastbin.data.dense import DenseDataset
 from fastbin.data.detection import DetectionDataset
 from fastbin.data.order import SequentialOrder, ShuffledOrder
 from fastbin.data.paired import PairedBatches
+from fastbin.data.paired_splits import with_bit_depth
+from fastbin.data.preprocessing import UNSTATED_BIT_DEPTH
+from fastbin.data.record import Resumed
 from fastbin.errors import FastbinError
 from fastbin.figures.canvas import save_figure
 from fastbin.figures.runs import bit_widths
@@ -21,14 +25,15 @@ from fastbin.models.conversion.probe import evaluating
 from fastbin.models.files.model_file import is_saved, read_model_file
 from fastbin.models.precision import modules_of
 from fastbin.objectives.base import Objective
-from fastbin.objectives.ssql import ssql_scheme
+from fastbin.objectives.ssql_loss import ssql_scheme
 from fastbin.quantizers import RunningRange
+from fastbin.tasks.any_width import bits_of
 from fastbin.tasks.downstream.files import open_downstream
 from fastbin.tasks.downstream.model import DownstreamModel, Model
-from fastbin.tasks.sweep import PLOT, bits_of, setting_names
+from fastbin.tasks.sweep import PLOT, setting_names
 from fastbin.training import Process, Result, TrainConfig, on_main, say, train
 from fastbin.training.log import described
-from fastbin.training.sources import has_weights
+from fastbin.training.sources import earlier_runs, has_weights
 
 Load = Callable[[Any], dict[str, Any]]
 Metrics = dict[str, Any]
@@ -110,13 +115,14 @@ class DownstreamTask(Generic[Model]):
         **choices: Any,
     ) -> None:
         self.config, self.process, self.dataset, self.load_plain = config, process, dataset, load_plain
-        load_plain(dataset.val[0])  # a fault of the whole split should not wait for the first evaluation
         choices |= {
             "classes": dataset.classes,
             "image_size": config.image_size,
             "head_width": config.head_width,
         }
         self.model, has_heads = open_downstream(kind, config.model, config.scheme, choices)
+        self._choose_bit_depth()
+        load_plain(self.dataset.val[0])  # a fault of the whole split should not wait for the first evaluation
         if config.epochs == 0 and not has_heads:
             raise FastbinError(f"--epochs 0 only evaluates, and {config.model} has no heads trained for this data.")
         self.model.to(process.device)
@@ -137,7 +143,17 @@ class DownstreamTask(Generic[Model]):
         stays_as_it_is = freeze or config.epochs == 0 or config.max_steps == 0
         if stays_as_it_is and not all(running.is_calibrated for running in modules_of(self.model, RunningRange)):
             self._calibrate(self.model)
-        self.val_batches = self._plain_batches(dataset.val, process.rank, process.world_size)
+        self.val_batches = self._plain_batches(self.dataset.val, process.rank, process.world_size)
+
+    def _choose_bit_depth(self) -> None:
+        """One scale of 16-bit files for the model and the data."""
+        saved, measured = self.model.spec.bit_depth, self.dataset.val[0].bit_depth
+        if isinstance(earlier := earlier_runs(self.config), Resumed):
+            bit_depth = earlier.metadata.get("bit_depth", UNSTATED_BIT_DEPTH)
+        else:
+            bit_depth = bit_depth_to_train(saved, measured) if self.config.epochs else saved or measured
+        self.model.spec = replace(self.model.spec, bit_depth=bit_depth)
+        self.dataset = with_bit_depth(self.dataset, bit_depth)
 
     def train_batches(self, load: Load, stack: bool = False) -> PairedBatches:
         config, process, samples = self.config, self.process, self.dataset.train
@@ -159,7 +175,8 @@ class DownstreamTask(Generic[Model]):
             metrics = score(self.model)
             return metrics | facts | ({"sweep": self._sweep(metrics, score)} if self.config.sweep else {})
 
-        result = train(self.config, objective, batches, lambda: score(self.model), final_evaluate=score_finally)
+        metadata = self.dataset.split_metadata | {"bit_depth": self.model.spec.bit_depth}
+        result = train(self.config, objective, batches, lambda: score(self.model), metadata, score_finally)
         if self.config.sweep:
             sweeps = {result.folder.name: result.metrics["sweep"]}
             on_main(lambda: save_figure(bit_widths(sweeps), result.folder / PLOT))
