@@ -4,24 +4,30 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from timm.data import ImageNetInfo
 from torch import Tensor, nn
 from tyro.conf import Positional
 
-from fastbin.cli.opening import choose_device, open_trained, preprocessing_of
+from fastbin.cli.opening import choose_device, is_timm_name, open_trained, preprocessing_of
+from fastbin.cli.scores import MOST_IN_MATRIX, as_json, class_table, headline
 from fastbin.data import Dataset, Split, eval_batches, open_dataset
+from fastbin.data.bit_depth import deepest
 from fastbin.data.catalog import DEFAULT_HELD_OUT
+from fastbin.data.class_names import class_places, printable, readable
+from fastbin.data.held_out import NothingUnseenError
 from fastbin.data.preprocessing import check_preprocessing_known
 from fastbin.data.sources.folders import entries, image_files, list_images
 from fastbin.errors import FastbinError
 from fastbin.models.conversion.probe import usual_input_shape
 from fastbin.training.accuracy import evaluate_classifier
+from fastbin.training.confusion import Confusion
+from fastbin.training.sources import may_match_by_count
 
 
 class Classifier:
@@ -50,20 +56,25 @@ class Classifier:
             raise FastbinError(f"{self.source} is a backbone without a classifier. Train one on it first.")
         return logits
 
-    def in_order_of(self, classes: Sequence[str], images: Tensor) -> Tensor:
-        """Logits whose first columns are those of `classes`. The model's other classes still compete."""
-        logits = self(images)
+    def columns_for(self, classes: Sequence[str]) -> tuple[list[int], list[str]]:
+        """The model's outputs with those of `classes` first, and their names. Its other classes still compete."""
         if not self.classes:
-            if logits.shape[1] != len(classes):
-                raise FastbinError(f"{self.source} has {logits.shape[1]} outputs, and the data {len(classes)} classes.")
-            return logits
-        columns = {name: column for column, name in enumerate(self.classes)}
-        if unknown := [name for name in classes if name not in columns]:
+            outputs = self(torch.zeros(1, 3, self.preprocessing.size, self.preprocessing.size)).shape[1]
+            if outputs != len(classes) or not may_match_by_count(classes):
+                raise FastbinError(
+                    f"{self.source} has {outputs} outputs and no names for them, so they cannot be matched to the "
+                    f"{len(classes)} classes of the data. Save it with metadata={{'classes': [...]}}."
+                )
+            return list(range(outputs)), list(classes)
+        places = class_places(classes, self.classes)
+        if unknown := [name for name, place in zip(classes, places, strict=True) if place is None]:
             raise FastbinError(
-                f"{self.source} was not trained on {unknown[:5]}. It knows {self.classes[:5]}, for example."
+                f"{self.source} was not trained on {unknown[:5]}, or not under one such name. "
+                f"It knows {self.classes[:5]}, for example."
             )
-        first = [columns[name] for name in classes]
-        return logits[:, first + sorted(set(range(len(self.classes))) - set(first))]
+        first = [place for place in places if place is not None]
+        rest = sorted(set(range(len(self.classes))) - set(first))
+        return first + rest, [*classes, *(self.classes[place] for place in rest)]
 
 
 def _require_positive(**values: int | None) -> None:
@@ -81,6 +92,25 @@ def _class_folder(folder: Path, classes: Sequence[str], limit: int | None) -> Da
     return Dataset(name, (name,), Split.of(images, [0] * len(images)).limit(limit), None) if len(images) else None
 
 
+def _open_scored(classifier: Classifier, data: str, split: str, held_out: float | None, limit: int | None) -> Dataset:
+    """The data, divided as the model's run divided it."""
+    if one_class := _class_folder(Path(data).expanduser(), classifier.classes, limit):
+        if split != "all":
+            raise FastbinError(f"{data} is one class's folder, which has no splits. To score it, add --split all.")
+        return one_class
+    limited = partial(open_dataset, data, limit=limit, val_limit=limit, scoring=True)
+    if split == "all":
+        return limited(held_out=held_out, default_held_out=0)
+    share = classifier.metadata.get("held_out", {}).get("share", DEFAULT_HELD_OUT)
+    earlier = {} if is_timm_name(classifier.source) else {classifier.source: classifier.metadata}
+    try:
+        return limited(held_out=held_out, default_held_out=share, earlier=earlier)
+    except NothingUnseenError:
+        if split == "val":
+            raise
+    return limited(default_held_out=0)
+
+
 def evaluate(
     model: Positional[str],
     data: str,
@@ -91,68 +121,62 @@ def evaluate(
     device: str | None = None,
     workers: int | None = None,
     json: bool = False,
+    confusion: Path | None = None,
 ) -> None:
-    """Measure top-1 and top-5 accuracy, in float32.
+    """Measure accuracy in float32: overall, for each class, and as a confusion matrix.
 
     Example: fastbin eval runs/photos --data photos
 
     Args:
         model: A run folder, a saved, packed or ONNX file, a Hugging Face Hub name, or a pretrained timm name.
         data: Class folders, or anything else that a recipe's --data takes. Classes are matched by name.
-        split: Data without a validation split is scored on the images that the run held out. For a
-            folder of test images only, or one class's own folder, say all.
+        split: val leaves out every image that the model trained on; without a validation split, it is what the
+            run held out. For a folder of test images only, or one class's own folder, say all.
         held_out: Score this share of the training split. A run that held images out is scored on those instead.
         limit: At most this many images of a split, balanced over the classes.
         batch_size: Images in one pass.
         device: Such as cpu or cuda:1. None takes a GPU if there is one.
         workers: Processes that decode images. None suits the machine.
         json: Print one JSON object.
+        confusion: Also draw the confusion matrix into this .png, .pdf or .svg file.
     """
     _require_positive(batch_size=batch_size, limit=limit)
+    if confusion is not None:
+        from fastbin.figures.canvas import check_picture_path  # matplotlib is slow to import
+
+        check_picture_path(confusion)
     classifier = Classifier(model, device)
-    share = classifier.metadata.get("held_out", {}).get("share", DEFAULT_HELD_OUT)
-    choice: dict[str, Any] = {"held_out": held_out, "default_held_out": share, "earlier": {model: classifier.metadata}}
-    if split == "all":
-        choice = {"held_out": held_out, "default_held_out": 0}
-    one_class = _class_folder(Path(data).expanduser(), classifier.classes, limit)
-    if one_class and split != "all":
-        raise FastbinError(f"{data} is one class's folder, which has no splits. To score it, add --split all.")
-    dataset = one_class or open_dataset(data, limit=limit, val_limit=limit, scoring=True, **choice)
+    dataset = _open_scored(classifier, data, split, held_out, limit)
     parts = [part for name, part in (("train", dataset.train), ("val", dataset.val)) if part and split in (name, "all")]
+    if not parts:
+        raise FastbinError(f"The run held out every image of {data}, so there is no training split to score.")
+    columns, names = classifier.columns_for(dataset.classes)
+    bit_depth = classifier.preprocessing.bit_depth or deepest(part.bit_depth for part in parts)
+    preprocessing, counts = replace(classifier.preprocessing, bit_depth=bit_depth), Confusion(names)
+    loading: dict[str, Any] = {"batch_size": batch_size, "device": classifier.device, "workers": workers}
     scores = [
         evaluate_classifier(
-            lambda images: classifier.in_order_of(dataset.classes, images),
-            eval_batches(
-                part,
-                classifier.preprocessing,
-                batch_size=batch_size,
-                device=classifier.device,
-                workers=workers,
-            ),
+            lambda images: classifier(images)[:, columns], eval_batches(part, preprocessing, **loading), counts
         )
         for part in parts
     ]
-    if not (samples := sum(score["samples"] for score in scores)):
-        raise FastbinError(f"The run held out every image of {data}, so there is no training split to score.")
+    samples = sum(score["samples"] for score in scores)
     result = {key: sum(s[key] * (s["samples"] / samples) for s in scores) for key in ("top1", "top5", "loss")}
-    text = f"top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}% on {samples:,} images"
-    print(dumps(result | {"samples": samples}) if json else text)
+    result["samples"] = samples
+    summary = headline(result, len(columns), split)
+    print(dumps(as_json(result, counts, split)) if json else f"{summary}\n\n{class_table(counts)}")
+    if confusion is not None:
+        _draw_confusion(counts, summary, confusion.expanduser())
 
 
-def _printable(text: object) -> str:
-    """Names may hold tabs, line breaks or terminal codes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+def _draw_confusion(confusion: Confusion, title: str, path: Path) -> None:
+    from fastbin.figures.canvas import save_figure
+    from fastbin.figures.confusion import confusion_matrix
 
-
-@cache
-def _imagenet_words() -> dict[str, str]:
-    return dict(ImageNetInfo().label_descriptions(as_dict=True))  # type: ignore[arg-type]
-
-
-def _readable(name: str) -> str:
-    """ImageNet's classes are WordNet ids, which tell a reader nothing."""
-    words = _imagenet_words().get(name)
-    return f"{name} ({words.partition(',')[0]})" if words else _printable(name)
+    if len(confusion.involved()) > MOST_IN_MATRIX:
+        raise FastbinError(f"A confusion matrix is drawn for up to {MOST_IN_MATRIX:,} classes.")
+    classes, counts = confusion.matrix()
+    save_figure(confusion_matrix(counts, list(map(readable, classes)), title), path)
 
 
 def _probabilities(classifier: Classifier, files: list[Path], batch_size: int) -> Iterator[tuple[Path, Tensor]]:
@@ -163,7 +187,7 @@ def _probabilities(classifier: Classifier, files: list[Path], batch_size: int) -
                 images.append(classifier.preprocessing.read(file))
                 names.append(file)
             except FastbinError as error:
-                print(_printable(error), file=sys.stderr)
+                print(printable(error), file=sys.stderr)
         if images:
             yield from zip(names, classifier(torch.stack(images)).softmax(1).cpu(), strict=True)
 
@@ -196,9 +220,9 @@ def predict(
     for file, probabilities in _probabilities(classifier, files, batch_size):
         best, columns = (part.tolist() for part in probabilities.topk(min(top, len(probabilities))))
         names = [classifier.classes[column] if classifier.classes else str(column) for column in columns]
-        cells = [f"{_readable(name)} {share:.1%}" for name, share in zip(names, best, strict=True)]
+        cells = [f"{readable(name)} {share:.1%}" for name, share in zip(names, best, strict=True)]
         record = {"image": str(file), "classes": names, "probabilities": best}
-        print(dumps(record) if json else "\t".join([_printable(file), *cells]))
+        print(dumps(record) if json else "\t".join([printable(file), *cells]))
         answered += 1
     if answered < len(files):
         raise FastbinError(f"{len(files) - answered} of {len(files)} images could not be read.")

@@ -38,7 +38,9 @@ def image_task(model: str, data: str | None, images: int, image_size: int | None
         raise FastbinError(f"--images must be from 4 to {MOST_IMAGES:,}; got {images}.")
     if is_saved(model) and "task" in read_model_file(model).metadata:
         raise FastbinError(f"This figure is for classifiers and pretrained backbones, and {model} is neither.")
-    task = ImageTask(ImageConfig(model=model, data=data, val_limit=images, image_size=image_size, batch_size=64))
+    task = ImageTask(
+        ImageConfig(model=model, data=data, epochs=0, val_limit=images, image_size=image_size, batch_size=64)
+    )
     if len(task.dataset.val or ()) < 4:
         raise FastbinError(f"{task.dataset.name} has fewer than 4 validation images.")
     task.model.to(task.process.device).eval()
@@ -111,10 +113,13 @@ def layer_weights(model: str, patterns: Sequence[str]) -> tuple[dict[str, Tensor
 def draw_predictions(run: Path, sources: Sequence[Path], count: int, threshold: float) -> Figure:
     """Boxes and masks, segments, depth or the likeliest classes, whichever the run was trained for."""
     files = _sampled_files(sources, count)
-    images = {name: read_image(file) for name, file in short_names(files).items()}
     model = load(run)
+    bit_depth = (model.spec if isinstance(model, DownstreamModel) else Preprocessing.for_model(model)).bit_depth
+    images = {name: read_image(file, bit_depth=bit_depth) for name, file in short_names(files).items()}
     if not isinstance(model, DownstreamModel):
         metadata = getattr(model, "metadata", {})
+        if "task" in metadata:
+            raise FastbinError(f"{run} is an ONNX graph for {metadata['task']}. Draw from its run or packed file.")
         if not metadata.get("classes"):
             raise FastbinError(f"{run} was saved without classes, so it has nothing to predict.")
         check_preprocessing_known(model, run)

@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fastbin.data.class_names import printable
 from fastbin.errors import FastbinError, unknown_choice
 
 LEGEND_LIMIT = 40
@@ -26,8 +27,8 @@ def panels(count: int, columns: int, size: tuple[float, float], **shared: Any) -
 
 
 def literal(text: str) -> str:
-    """A user's name for something, safe from matplotlib's reading of $...$ as a formula."""
-    return text.replace("$", r"\$")
+    """A user's name for something, safe from matplotlib's reading of $...$ as a formula and from its fonts."""
+    return printable(text).replace("$", r"\$")
 
 
 def class_colours(count: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from fastbin.errors import FastbinError, unknown_choice
 from fastbin.figures.canvas import add_legend, class_colours, literal, panels
 from fastbin.models.files.model_file import read_model_file
 from fastbin.schemes import get_scheme
+from fastbin.training.curves import curve
 from fastbin.training.folder import CONFIG, METRICS, RESULT
 from fastbin.training.log import numbers_in
 
@@ -60,7 +61,7 @@ def training_curves(logs: Mapping[str, Sequence[dict[str, Any]]], metrics: Seque
     figure, axes = panels(len(chosen), 2 if len(chosen) == 4 else 3, (4.2, 3.4), sharex=True)
     for panel, (split, name) in zip(axes, chosen, strict=True):
         for colour, rows in zip(class_colours(len(logs)), logs.values(), strict=True):
-            points = {row["epoch"]: row[name] for row in rows if row["split"] == split and name in numbers_in(row)}
+            points = curve(rows, split, name)
             panel.plot(list(points), list(points.values()), marker="." if len(points) < 50 else "", color=colour)
         panel.set(title=literal(f"{split} {name}"), xlabel="epoch")
         panel.tick_params(labelbottom=True)

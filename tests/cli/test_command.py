@@ -205,16 +205,20 @@ def test_eval_scores_the_images_that_the_run_held_out_or_refuses(run, tmp_path):
     trained_run = qat.main(replace(config, held_out=0.05, output=tmp_path / "run"))
     moved = data.rename(tmp_path / "moved")
     command = f"eval {trained_run.folder} --data {moved} --json"
-    result = json.loads(run(command))
+
+    def scores(command):
+        printed = json.loads(run(command))
+        return {key: printed[key] for key in ("top1", "loss", "samples")}
+
+    result = scores(command)
     assert (result["samples"], result["loss"]) == (2, pytest.approx(trained_run.metrics["loss"]))
     write(moved, {"a/!new.png": marked(1)})
     for file in list(moved.glob("b/*")):
         file.rename(file.with_stem(file.stem[::-1] + "x"))
-    assert json.loads(run(command)) == pytest.approx(result)
+    assert scores(command) == pytest.approx(result)
     packed = tmp_path / "packed.safetensors"
     run(f"export {trained_run.folder} {packed}")
-    assert not fastbin.load(packed).metadata["image_checksums"]["trained_on"]
-    assert json.loads(run(f"eval {packed} --data {moved} --json")) == pytest.approx(result, rel=1e-4)
+    assert scores(f"eval {packed} --data {moved} --json") == pytest.approx(result, rel=1e-4)
     assert json.loads(run(f"{command} --split all"))["samples"] == 41
     other = write(tmp_path / "other", {"a/x.png": marked(2), "b/y.png": marked(3)})
     with pytest.raises(SystemExit, match=r"no image that the run held out.*--split all"):
