@@ -46,6 +46,7 @@ class ActivatingNorm(BatchNormAct2d):
 
 
 def is_idle(module: object) -> bool:
+    """True for None, and for an `nn.Identity` without hooks."""
     return module is None or (type(module) is nn.Identity and may_bypass(module))
 
 
@@ -55,12 +56,15 @@ def present(block: nn.Module, *names: str) -> list[Step]:
 
 
 def repays_fusing(tensor: Tensor) -> bool:
-    """Beyond ResNets, whose saved bytes they cut, the references are no gain over PyTorch's own modules."""
+    """Whether kernels run on this tensor. Without them, only a ResNet gains from fusing, in memory."""
     return is_fusing() and uses_kernels(tensor)
 
 
 def is_fusable_conv(conv: nn.Module | None) -> bool:
-    return isinstance(conv, QuantConv2d) and conv.padding_mode == "zeros" and may_bypass(conv)
+    if not isinstance(conv, QuantConv2d) or conv.padding_mode != "zeros":
+        return False
+    has_usual_forward = type(conv).forward is QuantConv2d.forward or isinstance(conv, EngineLayer)
+    return has_usual_forward and may_bypass(conv)
 
 
 def _is_plain(norm: nn.BatchNorm2d) -> bool:

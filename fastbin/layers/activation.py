@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class RPReLU(nn.Module):
-    """PReLU(x + shift) + offset, all learned per channel."""
+    """PReLU(x + shift) + offset, all learned per channel, on [N, channels, H, W]."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

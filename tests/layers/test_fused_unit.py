@@ -240,3 +240,13 @@ def test_small_layers_on_a_cpu_share_one_row_of_settings(monkeypatch):
     with batched_weights(model):
         model(torch.randn(1, 8, 2, 2))
     assert seen == [(1, 1)]
+
+
+def test_a_subclass_of_a_layer_runs_its_own_forward_inside_a_block():
+    class Flipped(fastbin.QuantConv2d):
+        def forward(self, input):
+            return super().forward(input).flip(3)
+
+    model = tiny_resnet("w4a4")
+    model.layer2[1].conv2 = Flipped(8, 8, 3, padding=1)
+    assert_fused_equals_unfused(model)

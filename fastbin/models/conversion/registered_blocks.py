@@ -92,10 +92,10 @@ def form_registered_block(block: Any, form: BlockForm) -> None:
     mix_in(block, RegisteredBlock)
     if form.shortcut in ("conv", "gated"):
         block.skips = _skips(units)
-    conv: Any
-    for number, (conv, _, activation, shortcut, *_) in enumerate(block.units(), start=1):
-        if activation is not None and form.activation != "keep":
-            block.add_module(f"formed_act{number}", formed_activation(form, activation, conv))
-            activation.requires_grad_(False)  # a PReLU's slope no longer takes part
-        if shortcut is not None and shortcut.gate is None and form.shortcut == "gated":
-            block.register_parameter(f"formed_gate{number}", unit_gate(conv))
+    unit: Any
+    for number, unit in enumerate(block.units(), start=1):
+        if unit.activation is not None and form.activation != "keep":
+            block.add_module(f"formed_act{number}", formed_activation(form, unit.activation, unit.conv))
+            unit.activation.requires_grad_(False)  # a PReLU's slope no longer takes part
+        if unit.shortcut is not None and unit.shortcut.gate is None and form.shortcut == "gated":
+            block.register_parameter(f"formed_gate{number}", unit_gate(unit.conv))

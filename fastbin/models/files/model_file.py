@@ -207,10 +207,19 @@ def save(
     metadata: dict[str, Any] | None = None,
     extra: dict[str, Tensor] | None = None,
 ) -> None:
-    """Write the model with its latent weights, so that it can be trained further. `metadata` is any JSON."""
+    """Write the model with its latent weights, so that it can be trained further.
+
+    Args:
+        path: A .safetensors file, which is replaced whole or not at all.
+        metadata: Any JSON; `load` gives it back as `model.metadata`. By default the model's own.
+        extra: Tensors to store beside the model.
+    """
     write_model_file(replace(describe(model, metadata), extra=extra or {}), path)
 
 
 def load(path: str | PathLike[str], into: nn.Module | None = None) -> nn.Module:
-    """Rebuild a saved model, in evaluation mode on the CPU. One that is not from timm needs `into`."""
+    """Rebuild a saved model, in evaluation mode on the CPU. `path` is a file or a run folder.
+
+    A model that timm cannot build needs `into`: one made the same way, which is converted, filled and returned.
+    """
     return restore(read_model_file(path), into)
