@@ -150,8 +150,8 @@ def _shortcut(shortcut: Shortcut | None, own: Flow, entry: Flow, rounding: Encod
 
 
 def _is_one_tail(unit: Unit) -> bool:
-    """Whether one epilogue covers the norm, the sum and the activation."""
-    if unit.before_sum or not is_fusable_norm(unit.norm):
+    """Whether one epilogue covers a fusable norm, the sum and the activation."""
+    if unit.before_sum:
         return False
     return own_activation(unit.norm) is None or (unit.shortcut is None and unit.activation is None)
 
@@ -159,7 +159,8 @@ def _is_one_tail(unit: Unit) -> bool:
 def _takes_one_pass(unit: Unit) -> bool:
     conv = unit.conv
     can_take = isinstance(conv, EngineLayer) and conv.takes_epilogue and is_fusable_conv(conv)
-    return can_take and not unit.before_norm and _is_one_tail(unit) and not uses_batch(unit.norm)
+    is_fixed = is_fusable_norm(unit.norm) and not uses_batch(unit.norm)
+    return can_take and is_fixed and not unit.before_norm and _is_one_tail(unit)
 
 
 def _takes_codes_alone(unit: Unit) -> bool:

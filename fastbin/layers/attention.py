@@ -118,7 +118,7 @@ def open_attention(attention: Any) -> None:
     """Move the input projections into linear layers, in place. The parameters and their order stay."""
     attention.__class__ = ProjectedAttention
     if type(attention.out_proj) is NonDynamicallyQuantizableLinear:  # PyTorch's mark of a layer that is never called
-        attention.out_proj.__class__ = nn.Linear
+        attention.out_proj.__class__ = nn.Linear  # type: ignore[assignment]
     children: dict[str, nn.Module] = {}
     for name, (child, part) in attention.moved.items():
         parameter = attention._parameters.pop(name)

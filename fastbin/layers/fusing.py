@@ -23,7 +23,8 @@ def unfused() -> Iterator[None]:
 def may_bypass(module: nn.Module) -> bool:
     """True if fusing is on and the module has no hook and no replaced `forward`, which only a call would run."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return is_fusing() and not hooked and "forward" not in module.__dict__
+    hooked = hooked or _global_forward_hooks or _global_forward_pre_hooks  # inline: this runs for every part of a unit
+    return _fusing and not hooked and "forward" not in module.__dict__
 
 
 def is_fusing() -> bool:

@@ -24,6 +24,7 @@ def _blank(own: type, mixins: tuple[type, ...]) -> Any:
 
 def mix_in(module: nn.Module, mixin: type) -> None:
     """Make the module an instance of `mixin` too, whose methods come first."""
+    own: Any
     own, mixins = getattr(type(module), "_mixed", (type(module), ()))
     module.__class__ = _mixed_class(own, (*mixins, mixin))
 

@@ -128,7 +128,7 @@ class QuantConvTranspose2d(QuantLayer, TracedWhole, nn.ConvTranspose2d):
         layer: Any = self
         window, stride, padding, dilation = layer.kernel_size, layer.stride, layer.padding, layer.dilation
         extra = self._output_padding(input, output_size, stride, padding, window, 2, dilation)
-        covered = [(input.shape[2 + i] - 1) * stride[i] + dilation[i] * (window[i] - 1) + 1 for i in (0, 1)]
+        covered = tuple((input.shape[2 + i] - 1) * stride[i] + dilation[i] * (window[i] - 1) + 1 for i in (0, 1))
         output = F.fold(self.convolve(input).output.flatten(2), covered, window, dilation, 0, stride)
         output = F.pad(output, (-padding[1], extra[1] - padding[1], -padding[0], extra[0] - padding[0]))
         return output if self.bias is None else output + self.bias.to(output.dtype)[:, None, None]

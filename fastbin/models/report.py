@@ -78,9 +78,11 @@ class Summary:
             macs = "-" if layer.macs is None else f"{layer.macs / 1e6:,.2f}"
             bits = str(layer.weight_bits), str(layer.activation_bits)
             rows.append((layer.name, *bits, f"{layer.weights:,}", f"{layer.size / 1024:,.1f}", macs, layer.note))
-        for name, count in self.other_products.items():
+        for name, products in self.other_products.items():
             floats = (str(FLOAT_BITS),) * 2
-            rows.append((name or "the model", *floats, "-", "-", f"{count / 1e6:,.2f}", "products outside any layer"))
+            rows.append(
+                (name or "the model", *floats, "-", "-", f"{products / 1e6:,.2f}", "products outside any layer")
+            )
         widths = [max(len(row[index]) for row in rows) for index in range(6)]
         lines = [
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:6], widths[1:]), row[6]]).rstrip() for row in rows

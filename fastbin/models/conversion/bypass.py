@@ -39,9 +39,10 @@ class Bypass(nn.Module):
 
 def _run_bypass(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
     x = next(iter((*args, *kwargs.values())))
+    bypass = layer.bypass
     if isinstance(layer, nn.Conv1d):
-        return layer.bypass(x.unsqueeze(-2), output.unsqueeze(-2)).squeeze(-2)
-    return layer.bypass(x, output)
+        return bypass(x.unsqueeze(-2), output.unsqueeze(-2)).squeeze(-2)
+    return bypass(x, output)
 
 
 def add_bypass(layer: Any) -> None:

@@ -60,7 +60,8 @@ class Plan:
     def from_dict(cls, fields: dict[str, Any]) -> "Plan":
         """The inverse of `dataclasses.asdict`."""
         layers = {name: LayerPlan(**with_specs(layer)) for name, layer in fields["layers"].items()}
-        return cls(**fields | {"scheme": Scheme.from_dict(fields["scheme"]), "layers": layers})
+        parsed: dict[str, Any] = {"scheme": Scheme.from_dict(fields["scheme"]), "layers": layers}
+        return cls(**fields | parsed)
 
     @property
     def input_count(self) -> int:
@@ -95,7 +96,7 @@ def _first_layers(model: nn.Module, scheme: Scheme, order: list[nn.Module]) -> s
 
 def named_heads(model: Any) -> set[nn.Module]:
     """The modules that timm calls the model's classifier."""
-    heads = ()
+    heads: Any = ()
     with suppress(AttributeError):  # its owner may have replaced the head by one of another build
         heads = model.get_classifier()
     heads = [head for head in (heads if isinstance(heads, tuple) else [heads]) if isinstance(head, nn.Module)]

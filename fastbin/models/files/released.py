@@ -27,7 +27,8 @@ def _make_float(layer: Any) -> None:
     if isinstance(layer, QuantLayer):
         remove_bypass(layer)
         del layer.weight_quantizer, layer.input_quantizer, layer.output_scale
-        layer.__class__ = next(kind for kind in (nn.Conv1d, nn.ConvTranspose2d, nn.Linear) if isinstance(layer, kind))
+        own: Any = next(kind for kind in (nn.Conv1d, nn.ConvTranspose2d, nn.Linear) if isinstance(layer, kind))
+        layer.__class__ = own
 
 
 def keep_float_as_saved(model: nn.Module, keys: Collection[str]) -> None:
