@@ -72,7 +72,7 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def start_epoch(self, epoch: int, epochs: int) -> None:
-        """Change buffers in place, alike on all ranks. A run resumed within the epoch does not repeat it."""
+        """Called before an epoch's first step. Change buffers in place, alike on all ranks."""
         models.start_epoch(self.model, epoch, epochs)
 
     def start_step(self, step: int, steps: int) -> None:
@@ -83,7 +83,7 @@ class Objective(nn.Module):
         models.after_step(self.model)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """The exceptions only. A parameter belongs to the first group that lists it."""
+        """The parameters with a rate or decay of their own. Each belongs to the first group that lists it."""
         return []
 
     def trained_model(self) -> nn.Module:

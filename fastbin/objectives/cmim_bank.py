@@ -41,14 +41,17 @@ class MemoryBank(nn.Module):
         return (edges[:-1] + draws[:-1] % edges.diff() + draws[-1]) % self.size
 
     def recall(self, indices: Tensor, fresh: Tensor) -> Tensor:
-        """These images' rows, `(groups, B, features)`. `fresh` stands in for those that the bank lacks."""
+        """The stored rows of the images `indices` `(B,)`, as `(groups, B, features)`.
+
+        `fresh`, of that shape, stands in for those that the bank lacks.
+        """
         slots = indices % self.size
         held = self.owners[slots] == indices
         return torch.where(held[:, None], self.embeddings.index_select(1, slots), fresh.detach())
 
     @torch.no_grad()
     def update(self, indices: Tensor, labels: Tensor | None, fresh: Tensor, recalled: Tensor) -> None:
-        """Store what `recall` gave, moved towards `fresh`. Every rank stores every rank's rows."""
+        """Store each image's `recalled` rows moved towards `fresh`, and its label. Every rank stores every rank's."""
         labels = torch.full_like(indices, EMPTY) if labels is None else labels
         rows = F.normalize(torch.lerp(fresh, recalled, self.momentum), dim=-1)
         indices, labels, rows = (

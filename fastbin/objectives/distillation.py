@@ -10,7 +10,10 @@ from fastbin.data.preprocessing import Preprocessing
 
 
 def distillation_loss(logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0) -> Tensor:
-    """KL(teacher || student) at a temperature T, times T² so that the gradient's size does not follow T."""
+    """The mean KL(teacher || student) of `(B, classes)` logits at temperature T.
+
+    It is multiplied by T², so that the gradient's size does not follow T. The teacher gets no gradient.
+    """
     student = F.log_softmax(logits.float() / temperature, dim=-1)
     teacher = F.log_softmax(teacher_logits.detach().float() / temperature, dim=-1)
     return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
@@ -37,7 +40,7 @@ class Teacher(nn.Module):
         return super().train(False)
 
     def adapt(self, images: Tensor) -> Tensor:
-        """The student's input as the teacher's."""
+        """The student's `(B, 3, H, W)` input, resized and normalised as the teacher expects."""
         if self.renormalises:
             images = torch.addcmul(self.shift, images, self.gain)
         if images.shape[-2:] != (self.size, self.size):
@@ -47,4 +50,5 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
+        """The teacher's outputs for the student's images."""
         return self.model(self.adapt(images))

@@ -30,6 +30,7 @@ class MovingAverage(nn.Module):
 
     @torch.no_grad()
     def update(self, model: nn.Module) -> None:
+        """Move the average one step towards `model`."""
         (means, copies), (values, originals) = _state_of(self.model), _state_of(model)
         rate = (9 / (10 + self.updates)).clamp(min=1 - self.decay)
         steps = torch._foreach_sub(values, means)

@@ -10,10 +10,12 @@ Value = TypeVar("Value")
 
 
 def world_size() -> int:
+    """The number of processes."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
@@ -27,7 +29,7 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
 
 
 def gather(rows: Tensor) -> Tensor:
-    """Every rank's rows in rank order, without gradient. All ranks give the same shape."""
+    """`(B, ...)` from each rank as `(world_size * B, ...)`, in rank order, without gradient. B is equal on all."""
     rows = rows.detach()
     if world_size() == 1:
         return rows

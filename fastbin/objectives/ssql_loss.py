@@ -110,7 +110,7 @@ class SSQLLoss(SelfSupervisedLoss):
             method = METHODS[method]()
         if unwrapped(model) is not model:
             raise FastbinError("SSQLLoss takes the plain model. Compile or distribute a module that holds both.")
-        if example is None and (getattr(model, "num_classes", 0) or not hasattr(model, "num_features")):
+        if example is None and (getattr(model, "num_classes", None) or not hasattr(model, "num_features")):
             raise FastbinError("SSQLLoss needs an `example`, unless the model is timm's with num_classes=0.")
         synergy = synergy or Synergy()
         scheme = ssql_scheme(synergy.scale_gradient)

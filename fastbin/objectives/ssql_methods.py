@@ -20,6 +20,7 @@ Views = Sequence[Arguments]
 
 
 def unit_length(embeddings: Tensor) -> Tensor:
+    """Each vector along the last axis scaled to length 1, in float32 or wider."""
     return F.normalize(widened(embeddings), dim=-1)
 
 
@@ -45,6 +46,7 @@ class Method(nn.Module):
         return torch.stack([encoder(view) for view in views])
 
     def embed_targets(self, averaged_encoder: Encoder, views: Views) -> Tensor:
+        """The averaged encoder's embeddings, in the shape that `embed` gives."""
         return self.embed(averaged_encoder, views)
 
     def remember(self, targets: Tensor) -> None:

@@ -72,6 +72,7 @@ class Heads(nn.Module):
         self.register_buffer("deviation", torch.ones(settings, features))
 
     def standardize(self, sample: Tensor) -> None:
+        """Take each feature's mean and deviation from `(images, settings, features)`."""
         deviation = sample.std(0, correction=0)
         self.mean.copy_(sample.mean(0))
         # A feature that is all but silent in the sample may not be so elsewhere.
@@ -99,12 +100,14 @@ class LinearProbes(Objective):
         self.sweep, self.takes_features = sweep, takes_features
 
     def features(self, images: Tensor) -> Tensor:
+        """The frozen backbone's features, `(batch, settings, features)`."""
         backbone: Any = self.sweep.model
         return self.sweep.stacked(
             lambda x: backbone.forward_head(backbone.forward_features(x), pre_logits=True).flatten(1), images
         )
 
     def logits(self, inputs: Tensor) -> Tensor:
+        """`(batch, settings, classes)` from images, or from their features if `takes_features`."""
         return self.model(inputs if self.takes_features else self.features(inputs))
 
     def forward(self, batch: dict[str, Any]) -> tuple[Tensor, Scalars]:

@@ -144,7 +144,7 @@ def for_trained_weights(defaults: PretrainingConfig, chosen: PretrainingConfig) 
     batch_size = 32 if images < 2048 else 64 if images < 32_768 else 256
     in_force = batch_size if chosen.batch_size == defaults.batch_size else chosen.batch_size
     epochs = min(math.ceil(TRAINED_STEPS / max(images // in_force, 1)), TRAINED_EPOCHS)
-    fitted = {"batch_size": batch_size, "epochs": epochs, "eval_every": math.ceil(epochs / 2)}
+    fitted: dict[str, Any] = {"batch_size": batch_size, "epochs": epochs, "eval_every": math.ceil(epochs / 2)}
     return replace(defaults, **TRAINED_WEIGHTS, **fitted, neighbours=min(defaults.neighbours, max(images // 16, 1)))
 
 

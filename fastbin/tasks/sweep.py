@@ -60,7 +60,7 @@ class SweepConfig(ImageConfig):
 
 
 def calibrate_on_training_set(model: nn.Module, task: ImageTask, images: int = CALIBRATION_IMAGES) -> None:
-    """Every rank reads the same images, so all get the same ranges."""
+    """Set the activation ranges to the extremes over `images` training images, the same on every rank."""
     batches = plain_batches(task, task.dataset.train.limit(images), whole=True)
     calibrate(model, map(batches.prepare, batches.epoch(0)), method="minmax")
 
@@ -86,6 +86,7 @@ class Sweep:
 
     @contextmanager
     def at(self, setting: str) -> Iterator[None]:
+        """Run the model at a setting, such as "w4a4" or "float", inside."""
         if setting == "float":
             with full_precision(self.model):
                 yield

@@ -45,7 +45,10 @@ class TransferConfig(LinearConfig):
 
 
 def transfer(config: TransferConfig) -> dict[str, Scores]:
-    """Each stage is a run folder of its own, so `--resume` takes up the first that did not finish."""
+    """Evaluate on each data set, and return each table row's scores by setting.
+
+    Each stage is a run folder of its own, so `--resume` takes up the first that did not finish.
+    """
     root = config.output or RUNS / f"transfer-{Path(config.model).name}"
     sources = config.sources()
     start(replace(config, output=root))

@@ -15,7 +15,7 @@ _FORMAT_KEY, _FORMAT = "fastbin_checkpoint", 1
 
 
 def write_checkpoint(path: Path, step: TrainStep, position: dict[str, Any]) -> None:
-    """Replace the checkpoint whole or not at all. `position` holds plain values."""
+    """Write the objective's, optimizer's and loss scaler's state, atomically. `position` holds plain values."""
     content = {
         _FORMAT_KEY: _FORMAT,
         "position": position,
@@ -29,7 +29,7 @@ def write_checkpoint(path: Path, step: TrainStep, position: dict[str, Any]) -> N
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Reads tensors and plain values only, so the file cannot run code."""
+    """What `write_checkpoint` wrote, on the CPU. Only tensors and plain values are read, so no code can run."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises nearly anything on bytes that are not its own
@@ -42,6 +42,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def restore(step: TrainStep, content: dict[str, Any]) -> None:
+    """Load what `read_checkpoint` gave into the step's objective, optimizer and loss scaler."""
     try:
         step.objective.load_state_dict(content["objective"])
     except RuntimeError as error:

@@ -113,6 +113,7 @@ class TrainConfig:
                     raise FastbinError(f"{flag(field)} must be {limits}, not {value}.")
 
     def to_json(self) -> dict[str, Any]:
+        """Every setting, as config.json holds it."""
         return _as_json(asdict(self))
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
@@ -125,7 +126,10 @@ class TrainConfig:
         ]
 
     def continuing(self, saved: dict[str, Any]) -> Self:
-        """These defaults, or the saved run's settings if an earlier release began it: its defaults were others."""
+        """The defaults for resuming a run whose config.json holds `saved`.
+
+        They are these, or that run's own settings if an earlier release, with other defaults, began it.
+        """
         absent = self._absent_from(saved)
         if not absent or not saved.keys() <= vars(self).keys():
             return self
@@ -153,6 +157,7 @@ def _with_json(config: Any, settings: dict[str, Any]) -> Any:
 
 
 def flag(field: str) -> str:
+    """A field's name on the command line."""
     return "--" + field.replace("_", "-")
 
 

@@ -23,7 +23,7 @@ _LOCK = ".lock"
 
 
 def check_output(config: TrainConfig, folder: Path | None = None) -> None:
-    """Refuse a folder, by default `--output`, that this run may not use. Writes nothing."""
+    """Raise if `folder` (by default --output) holds a run that this one may not resume. Writes nothing."""
     folder = folder or config.output
     if folder is None:
         return
@@ -72,6 +72,7 @@ def claim_folder(config: TrainConfig) -> Iterator[Path]:
 
 @contextmanager
 def reporting_write_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError inside into a FastbinError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -85,11 +86,12 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write indented JSON, atomically."""
     write_file(path, json.dumps(finite_or_null(content), indent=2).encode() + b"\n")
 
 
 def finite_or_null(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """`value` with None for each NaN or infinity, however deep, since JSON has neither."""
     if isinstance(value, dict):
         return {name: finite_or_null(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

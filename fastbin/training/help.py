@@ -42,7 +42,7 @@ def show_help(defaults: TrainConfig, aloud: bool = True) -> None:
             (name, Annotated[hints[name], tyro.conf.arg(help=notes.get(name, ""))], settings[name]) for name in names
         ]
         kind = _dataclass(title, "", flags)
-        parts += [(title, tyro.conf.OmitArgPrefixes[kind], kind())] if names else []  # type: ignore[valid-type]
+        parts += [(title, tyro.conf.OmitArgPrefixes[kind], kind())] if names else []  # type: ignore[valid-type, misc]
         parts += [(name, hints[name], settings[name]) for name in nested if title == OWN]
     tyro.cli(_dataclass("Help", inspect.getdoc(config) or "", parts), args=["--help"], console_outputs=aloud)
 

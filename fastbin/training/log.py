@@ -18,12 +18,14 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remain
 
 
 def check_trackers(config: TrainConfig) -> None:
+    """Raise if a tracker's package is not installed."""
     for tracker in config.trackers:
         if find_spec(tracker) is None:
             raise FastbinError(f"--trackers {tracker} needs its package: pip install {tracker}")
 
 
 def numbers_in(metrics: dict[str, Any]) -> dict[str, float]:
+    """The metrics that are single numbers."""
     return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
 
@@ -72,16 +74,18 @@ class Log:
         )
 
     def size_to_keep(self) -> int:
-        """Bytes up to the last training row, once they are on disk. A resumed run repeats what came after."""
+        """Flush the log, and return its length in bytes up to the last training row, for the checkpoint."""
         with reporting_write_errors(self._path), self._path.open("ab") as file:
             os.fsync(file.fileno())
         return self._size_to_keep
 
     def advance(self, epoch: int) -> None:
+        """Move the progress bar by one step."""
         self._bar.set_description_str(f"epoch {epoch}/{self._epochs}", refresh=False)
         self._bar.update()
 
     def write(self, split: str, step: int, epoch: float, metrics: dict[str, Any]) -> None:
+        """Add a "train" or "val" row to metrics.jsonl, the trackers and the terminal."""
         row = {"split": split, "step": step, "epoch": round(epoch, 4), **metrics}
         with reporting_write_errors(self._path), self._path.open("a") as file:
             file.write(json.dumps(finite_or_null(row)) + "\n")

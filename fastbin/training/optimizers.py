@@ -68,6 +68,7 @@ def create_optimizer(objective: Objective, config: TrainConfig) -> Optimizer:
 
 
 def trained_parameters(optimizer: Optimizer) -> list[nn.Parameter]:
+    """The optimizer's parameters, group by group. A checkpoint lists their state in this order."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
@@ -92,17 +93,19 @@ def lr_factor(config: TrainConfig, step: int, steps: int) -> float:
 
 
 def set_lr(optimizer: Optimizer, factor: float) -> None:
+    """Set each scheduled group's rate to `factor` times its peak, in place."""
     for group in optimizer.param_groups:
         if group["scheduled"]:
             group["lr"].fill_(group["peak_lr"] * factor)
 
 
 def optimizer_state(optimizer: Optimizer) -> list[dict[str, Tensor]]:
+    """Each parameter's state, in the order of `trained_parameters`."""
     return [optimizer.state.get(weight, {}) for weight in trained_parameters(optimizer)]
 
 
 def load_optimizer_state(optimizer: Optimizer, states: list[dict[str, Tensor]]) -> None:
-    """Unlike `load_state_dict`, this keeps the learning-rate tensors, and each weight's memory layout."""
+    """Restore `optimizer_state`'s list. Unlike `load_state_dict`, it keeps the rate tensors and memory layouts."""
     for weight, state in zip(trained_parameters(optimizer), states, strict=True):
         optimizer.state[weight] = {
             name: value.to(weight.device) if name == "step" else torch.empty_like(weight).copy_(value)
