@@ -62,6 +62,12 @@ class Quantizer(nn.Module):
         """The current bit width: a 0-d integer tensor, which may be written in place."""
         return self.fixed_point_bits.view(torch.int32)[_WHOLE_PART]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "bits":  # a module would only replace the plain copy
+            self._buffers[name], self.fixed_point_bits = value.long().clone(), _in_fixed_point(value)
+        else:
+            super().__setattr__(name, value)
+
     @property
     def is_trained(self) -> bool:
         """Whether training has passed a gradient through it at its present width. This reads from the device."""
@@ -69,7 +75,7 @@ class Quantizer(nn.Module):
 
     def note_new_bits(self, lasting: bool) -> None:
         """Widths that are drawn anew for each step are not `lasting`, and training at them does not count."""
-        self.__dict__["_awaits_gradient"] = lasting
+        self._awaits_gradient = lasting
 
     def note_output(self, output: Tensor) -> None:
         """Take note of its layer's output, whose gradient shows that it is being trained."""
