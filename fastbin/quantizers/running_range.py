@@ -212,12 +212,12 @@ class RunningRange(nn.Module):
             # Counting would compile each step anew. A learned range looks ahead until `start_epoch`.
             self.is_primed = is_untrained is None
             return
-        if is_untrained is None:
-            is_over, self._steps = self._steps >= _TRIALS, self._steps + 1
-        else:
-            is_over = self._steps >= _TRIALS and not (host.is_readable(is_untrained) and is_untrained)
-        if is_over:
+        if is_untrained is not None and host.is_readable(is_untrained) and is_untrained:
+            self._steps = 0  # backward passes with no optimizer, as in a timing loop
+        if self._steps >= _TRIALS:
             self._settle()
+        elif is_untrained is None:
+            self._steps += 1
 
     def end_finished_trial(self) -> None:
         """Stop looking ahead if the trial is over. This reads from the device."""

@@ -131,7 +131,7 @@ def test_a_layer_called_several_times_gets_the_range_of_all_calls(scheme, order)
 @pytest.mark.parametrize("scheme", ["w4a4", "lsq-w4a4"])
 def test_such_a_layer_may_be_checkpointed_or_compiled(scheme):
     x = images().double()
-    models = [fastbin.quantize(Shared([(1, 4), (5, 8)]).double(), scheme, x) for _ in range(3)]
+    models = [fastbin.quantize(Shared([(5, 8), (1, 4)]).double(), scheme, x) for _ in range(3)]
     models[1].run = lambda layer, level: checkpoint(layer, level, use_reentrant=False)
     torch.compiler.reset()
     models[2].compile(fullgraph=True, backend="eager")
