@@ -101,7 +101,7 @@ def grid_gradient(learned: Tensor, grid: Tensor, rule: str) -> Tensor:
 
 def as_images(x: Tensor) -> Tensor:
     """Show features in the last dimension as [rows, features, 1, 1]."""
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1] if x.dim() else 1, 1, 1)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.dim() else 1, 1, 1)
 
 
 def encode_tensor(x: Tensor, encoding: Encoding) -> Encoded:
