@@ -36,11 +36,12 @@ def _pool_views(
         pixels = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
         inside = (pixels < pixel_count) & valid
         values = layout.read(x, image * pixel_count + pixels, channels, inside)
-        level_sums += tl.where(inside, rules.quantize(values, settings, RULE, IS_SIGN)[0], 0.0)
+        levels, _passes, _steps = rules.quantize(values, settings, RULE, IS_SIGN)
+        level_sums += tl.where(inside, levels, 0.0)
         sums += values
     own = image.to(tl.int64) * channel_count + channels
     mean_levels = tl.sum(level_sums, 0, keep_dims=True) / pixel_count
-    tl.store(quantized_means + own, settings[0] * mean_levels, valid)
+    tl.store(quantized_means + own, settings[rules.SCALE] * mean_levels, valid)
     tl.store(real_means + own, tl.sum(sums, 0, keep_dims=True) / pixel_count, valid)
 
 
@@ -74,7 +75,8 @@ def _pool_views_backward(
         rows, inside = image * pixel_count + pixels, (pixels < pixel_count) & valid
         values = layout.read(x, rows, channels, inside)
         if MASKED:
-            through = tl.where(rules.quantize(values, settings, RULE, IS_SIGN)[1], upstream, 0.0)
+            _levels, passes, _steps = rules.quantize(values, settings, RULE, IS_SIGN)
+            through = tl.where(passes, upstream, 0.0)
         else:
             through, shares = rules.gradients_from_input(upstream, values, settings, RULE, IS_SIGN)
             share_sums += tl.where(inside, shares, 0.0)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastbin.kernels import layout, rules
+from fastbin.kernels import layout, ranges, rules
 from fastbin.kernels.launch import launch
 from fastbin.kernels.layout import allocate, allocate_bits, allocate_like, or_empty, view
 
@@ -47,10 +47,10 @@ def rule_options(grid: Tensor | None, rule: str) -> dict[str, Any]:
 
 @triton.jit
 def _write_range(observed: tl.tensor, x: tl.tensor, magnitude: tl.tensor) -> None:
-    own = observed + tl.program_id(0)
-    tl.store(own, tl.minimum(tl.min(x), 0.0))
-    tl.store(own + tl.num_programs(0), tl.maximum(tl.max(x), 0.0))
-    tl.store(own + 2 * tl.num_programs(0), magnitude)
+    own, parts = observed + tl.program_id(0), tl.num_programs(0)
+    tl.store(own + ranges.LOWEST * parts, tl.minimum(tl.min(x), 0.0))
+    tl.store(own + ranges.HIGHEST * parts, tl.maximum(tl.max(x), 0.0))
+    tl.store(own + ranges.MAGNITUDE * parts, magnitude)
 
 
 @triton.jit
@@ -76,9 +76,9 @@ def emit_codes(
     levels, passing, _ = rules.quantize(x, settings, RULE, IS_SIGN)
     total = tl.sum(tl.abs(x))
     if scale is None:
-        layout.write(codes, rows, channels, inside, tl.where(x != x, x, settings[0] * levels))
+        layout.write(codes, rows, channels, inside, tl.where(x != x, x, settings[rules.SCALE] * levels))
     else:
-        tl.store(layout.locate(codes, rows, channels), rules.to_codes(levels, settings[1]), inside)
+        tl.store(layout.locate(codes, rows, channels), rules.to_codes(levels, settings[rules.ZERO]), inside)
         tl.store(scale, total, total != total)  # no code stands for NaN, so the scale carries it on
     if passes is not None:
         layout.write_bits(passes, rows, rows < row_count, first_channel, channel_count, passing)

@@ -8,6 +8,9 @@ from torch import Tensor
 from fastbin.kernels import rules
 from fastbin.kernels.launch import launch
 
+RANGE_COLUMNS = tl.constexpr(4)
+LOWEST, HIGHEST, MAGNITUDE, BATCHES = map(tl.constexpr, range(RANGE_COLUMNS.value))
+
 
 @triton.jit(do_not_specialize=["count"])
 def _update_range(
@@ -20,12 +23,12 @@ def _update_range(
     )
     for start in range(0, count, BLOCK):
         parts = start + tl.arange(0, BLOCK)
-        lows = tl.minimum(lows, tl.load(observed + parts, parts < count, 0))
-        highs = tl.maximum(highs, tl.load(observed + count + parts, parts < count, 0))
-        magnitudes += tl.load(observed + 2 * count + parts, parts < count, 0)
+        lows = tl.minimum(lows, tl.load(observed + LOWEST * count + parts, parts < count, 0))
+        highs = tl.maximum(highs, tl.load(observed + HIGHEST * count + parts, parts < count, 0))
+        magnitudes += tl.load(observed + MAGNITUDE * count + parts, parts < count, 0)
     low, high, magnitude = tl.min(lows), tl.max(highs), tl.sum(magnitudes)
-    old_low, old_high = tl.load(state).to(tl.float32), tl.load(state + 1).to(tl.float32)
-    old_magnitude, batches = tl.load(state + 2).to(tl.float32), tl.load(state + 3).to(tl.float32)
+    old_low, old_high = tl.load(state + LOWEST).to(tl.float32), tl.load(state + HIGHEST).to(tl.float32)
+    old_magnitude, batches = tl.load(state + MAGNITUDE).to(tl.float32), tl.load(state + BATCHES).to(tl.float32)
     if batches > 0:
         if momentum > 0:
             low = old_low + momentum * (low - old_low)
@@ -36,31 +39,31 @@ def _update_range(
             magnitude = old_magnitude + (magnitude - old_magnitude) / (batches + 1)
     finite = magnitude < float("inf")
     tl.debug_barrier()  # every warp has read the old state
-    tl.store(state, low, finite)
-    tl.store(state + 1, high, finite)
-    tl.store(state + 2, magnitude, finite)
-    tl.store(state + 3, batches + 1, finite)
+    tl.store(state + LOWEST, low, finite)
+    tl.store(state + HIGHEST, high, finite)
+    tl.store(state + MAGNITUDE, magnitude, finite)
+    tl.store(state + BATCHES, batches + 1, finite)
 
 
 @triton.jit
 def _range_grid(grid: tl.tensor, state: tl.tensor, bits: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    valid = row < rows
-    low = tl.minimum(tl.load(state + 4 * row, valid, 0).to(tl.float32), 0.0)
-    high = tl.maximum(tl.load(state + 4 * row + 1, valid, 0).to(tl.float32), 0.0)
-    magnitude = tl.load(state + 4 * row + 2, valid, 0).to(tl.float32)
+    valid, own = row < rows, state + row * RANGE_COLUMNS
+    low = tl.minimum(tl.load(own + LOWEST, valid, 0).to(tl.float32), 0.0)
+    high = tl.maximum(tl.load(own + HIGHEST, valid, 0).to(tl.float32), 0.0)
+    magnitude = tl.load(own + MAGNITUDE, valid, 0).to(tl.float32)
     half = (1 << (tl.load(bits).to(tl.int32) - 1)).to(tl.float32) + tl.zeros((BLOCK,), tl.float32)
     is_sign = (half == 1) & (low < 0)
     scale = tl.where(half == 1, tl.where(is_sign, magnitude, 2 * magnitude), tl.div_rn(high - low, 2 * half - 1))
     scale = tl.maximum(scale, 1e-8)
     out = grid + row * rules.GRID_COLUMNS
-    tl.store(out, scale, valid)
-    tl.store(out + 1, tl.where(is_sign, 0.0, -half - rules.round_to_even(tl.div_rn(low, scale))), valid)
-    tl.store(out + 2, -half, valid)
-    tl.store(out + 3, tl.where(is_sign, 1.0, half - 1), valid)
-    tl.store(out + 4, 1.0, valid)
-    tl.store(out + 5, 1.0, valid)
-    tl.store(out + 6, 0.0, valid)
+    tl.store(out + rules.SCALE, scale, valid)
+    tl.store(out + rules.ZERO, tl.where(is_sign, 0.0, -half - rules.round_to_even(tl.div_rn(low, scale))), valid)
+    tl.store(out + rules.LOW, -half, valid)
+    tl.store(out + rules.HIGH, tl.where(is_sign, 1.0, half - 1), valid)
+    tl.store(out + rules.SHARPNESS, 1.0, valid)
+    tl.store(out + rules.GAIN, 1.0, valid)
+    tl.store(out + rules.SHIFT, 0.0, valid)
 
 
 def update_range(state: Tensor, observed: Tensor, momentum: float) -> None:

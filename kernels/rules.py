@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 GRID_COLUMNS = tl.constexpr(7)
+SCALE, ZERO, LOW, HIGH, SHARPNESS, GAIN, SHIFT = map(tl.constexpr, range(GRID_COLUMNS.value))
 # Near 1.5 * 2^23 a float32 has no bits for a fraction, and its lowest bits count whole numbers.
 _NO_FRACTION = tl.constexpr(12582912.0)
 _NO_FRACTION_BITS = tl.constexpr(0x4B400000)
@@ -37,13 +38,13 @@ def read_grid(grid: tl.tensor, channels: tl.tensor, valid: tl.tensor, PER_CHANNE
     """Scale, zero, low, high, sharpness, gain and shift; loads that go unused are compiled away."""
     row = grid + tl.where(valid, channels, 0) * GRID_COLUMNS if PER_CHANNEL else grid
     return (
-        tl.load(row),
-        tl.load(row + 1),
-        tl.load(row + 2),
-        tl.load(row + 3),
-        tl.load(row + 4),
-        tl.load(row + 5),
-        tl.load(row + 6),
+        tl.load(row + SCALE),
+        tl.load(row + ZERO),
+        tl.load(row + LOW),
+        tl.load(row + HIGH),
+        tl.load(row + SHARPNESS),
+        tl.load(row + GAIN),
+        tl.load(row + SHIFT),
     )
 
 
@@ -91,7 +92,8 @@ def quantize(x: tl.tensor, grid: tl.tuple, RULE: tl.constexpr, IS_SIGN: tl.const
                 passes = clamped == steps
             else:
                 passes = (steps > lowest) & (steps < highest)
-        levels = tl.where(high - low == 2, sign(x), levels)
+        takes_sign = high - low == 2  # the bounds are -1 and 1
+        levels = tl.where(takes_sign, sign(x), levels)
     return levels, passes, steps
 
 

@@ -123,7 +123,8 @@ def _quantize_filters_backward(
             result += extreme * through_scale / tl.maximum(_row_sum(tl.abs(extreme)), 1.0)
     else:
         w, deviation, scale = _balance(w, inside, length, NORMALIZE, SCALING)
-        result = g * rules.surrogate(w, tl.load(setting).to(tl.float32), tl.load(setting + 1).to(tl.float32), RULE)
+        sharpness, gain = tl.load(setting).to(tl.float32), tl.load(setting + 1).to(tl.float32)
+        result = g * rules.surrogate(w, sharpness, gain, RULE)
         if SCALE_GRADIENT:
             result *= scale
         if NORMALIZE == "standardize":

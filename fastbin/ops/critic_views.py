@@ -54,11 +54,11 @@ class _PooledViews(torch.autograd.Function):
         return pool_views(ctx.kernels, x, grid, rule)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, by_quantized: Tensor, by_real: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
         refuse_second_derivative()
         x, grid = ctx.saved_tensors
         learns = ctx.needs_input_grad[1] and ctx.rule in LEARNED_COLUMN
         gradient, learned = pool_views_backward(
-            ctx.kernels, upstream[0], upstream[1], x, grid, ctx.rule, ctx.rule not in KEEPS_INPUT, learns
+            ctx.kernels, by_quantized, by_real, x, grid, ctx.rule, ctx.rule not in KEEPS_INPUT, learns
         )
         return gradient, grid_gradient(learned, grid, ctx.rule) if learns else None, None

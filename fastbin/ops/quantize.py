@@ -42,7 +42,10 @@ class Encoded(NamedTuple):
 
 @dual_op("quantize")
 def range_parts(x: Tensor) -> Tensor:
-    """Columns of lowest values, highest values and shares of the mean magnitude. The range holds 0."""
+    """The range of x, [N, C, H, W], widened to hold 0, as [3, parts].
+
+    The rows are each part's lowest value, highest value and share of the mean magnitude. Kernels give many parts.
+    """
     if x.numel() == 0:
         return widened(x.new_zeros(3, 0))
     if x.stride(1) == 1:
@@ -105,6 +108,7 @@ def as_images(x: Tensor) -> Tensor:
 
 
 def encode_tensor(x: Tensor, encoding: Encoding) -> Encoded:
+    """The codes of x, [N, C, H, W]."""
     grid, rule, observing = encoding
     rules.checked_rule(rule)
     outputs = encode(uses_kernels(x), x.detach(), grid.detach(), rule, encoding.needs_mask, observing, False)

@@ -82,6 +82,11 @@ class Columns(NamedTuple):
     gain: Any
     shift: Any
 
+    @property
+    def takes_sign(self) -> Any:
+        """Whether the bounds are -1 and 1, for which a rounding rule takes the sign and never gives 0."""
+        return self.high - self.low == 2
+
 
 def columns(grid: Tensor) -> Columns:
     """Numbers where there is one row and reading it is free: each op on a tiny tensor costs microseconds."""
@@ -129,7 +134,7 @@ def quantize(x: Tensor, grid: Columns, rule: str, with_passes: bool) -> tuple[Te
         x = widened(x) + grid.shift if rule == "sign_shifted" else x
         limit = 1 if rule == "sign_clip" else math.inf
         return sign(x), x.abs().le_(limit) if with_passes else None
-    scale, zero, low, high = grid[: HIGH + 1]
+    scale, zero, low, high = grid.scale, grid.zero, grid.low, grid.high
     steps, passes = in_steps(widened(x), scale), None
     if rule == "round":
         rounded = steps.round_().add_(zero)
@@ -142,7 +147,7 @@ def quantize(x: Tensor, grid: Columns, rule: str, with_passes: bool) -> tuple[Te
         elif with_passes:
             passes = compare(torch.gt, steps, low - zero).mul_(compare(torch.lt, steps, high - zero))
         codes = codes.round_().add_(zero)
-    return host.choose(high - low == 2, lambda: sign(x).to(codes.dtype), codes), passes
+    return host.choose(grid.takes_sign, lambda: sign(x).to(codes.dtype), codes), passes
 
 
 def dequantize_(codes: Tensor, grid: Columns) -> Tensor:

@@ -60,7 +60,7 @@ def balance(w: Tensor, normalize: str) -> tuple[Tensor, Tensor | float]:
 
 
 def sign_scale(balanced: Tensor, scaling: str) -> Tensor:
-    """A NaN weight makes every kind of scale NaN."""
+    """Each filter's scale, [filters, 1]. A NaN weight makes every kind of scale NaN."""
     if scaling == "one":
         return balanced.amax(1, keepdim=True).mul_(0).add_(1)
     magnitude = balanced.abs().mean(1, keepdim=True)
@@ -73,7 +73,7 @@ def _largest(w: Tensor, top: Any) -> Tensor:
 
 
 def _round_symmetric(w: Tensor, bits: Any) -> tuple[Tensor, Tensor]:
-    """Codes and scale."""
+    """The codes as floats, and the scales as [filters, 1]."""
     top = 2.0 ** (bits - 1) - 0.5
     largest = _largest(w, top)
     # The largest weight is a rounding tie. In this order it is exactly one on every backend.
@@ -100,9 +100,11 @@ def _round_symmetric_backward(upstream: Tensor, w: Tensor, bits: Any, scale_grad
 def quantize_filters(
     weight: Tensor, settings: Tensor, rule: str, normalize: str, scaling: str, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """For [filters, length] weights: their values in `dtype`, their int8 codes, and a scale per filter."""
     w = widened(weight)
     if rule == "round":
-        levels, scale = _round_symmetric(w, host.settings_of(settings, w.dtype)[0])
+        (bits,) = host.settings_of(settings, w.dtype)
+        levels, scale = _round_symmetric(w, bits)
     else:
         balanced, _ = balance(w, normalize)
         levels, scale = rules.sign(balanced), sign_scale(balanced, scaling)
@@ -120,12 +122,14 @@ def quantize_filters_backward(
     scaling: str,
     scale_gradient: bool,
 ) -> Tensor:
+    """The gradient of the weights from that of their values. Both are [filters, length]."""
     w, upstream = widened(weight), widened(upstream)
-    numbers = host.settings_of(settings, w.dtype)
     if rule == "round":
-        return _round_symmetric_backward(upstream, w, numbers[0], scale_gradient).to(weight.dtype)
+        (bits,) = host.settings_of(settings, w.dtype)
+        return _round_symmetric_backward(upstream, w, bits, scale_gradient).to(weight.dtype)
     balanced, deviation = balance(w, normalize)
-    gradient = rules.through_surrogate(upstream, balanced, numbers[0], numbers[1], rule)
+    sharpness, gain = host.settings_of(settings, w.dtype)
+    gradient = rules.through_surrogate(upstream, balanced, sharpness, gain, rule)
     if normalize == "standardize":
         along = (gradient * balanced).sum(1, keepdim=True)
         gradient = gradient.addcmul(balanced, along, value=-1 / max(w.shape[1] - 1, 1)).div_(deviation)
@@ -158,6 +162,7 @@ class _QuantizeFilters(torch.autograd.Function):
 
 
 def check_filter_length(filters: Tensor) -> None:
+    """Refuse filters, [outputs, ...], whose integer sums could overflow."""
     if (length := filters.shape[1:].numel()) > LONGEST_FILTER:
         raise FastbinError(f"A filter of {length} weights is past the limit of {LONGEST_FILTER}.")
 

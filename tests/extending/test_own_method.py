@@ -15,6 +15,7 @@ import fastbin
 from fastbin import FastbinError, QuantConv2d
 from fastbin.layers import base, quantized_layers
 from fastbin.models import Diagnostics
+from fastbin.models.precision import modules_of
 from fastbin.ops.rules import make_grid
 from fastbin.quantizers import (
     CodedInput,
@@ -88,6 +89,8 @@ def test_a_surrogate_a_quantizer_and_a_block_train_with_cmim_and_export(guide, d
     images, labels = torch.randn(6, 3, 8, 8), torch.arange(6)
     first = fastbin.quantize(guide["net"](), "mine", images)
     fastbin.start_epoch(first, 1, 2)
+    for norm in modules_of(first, nn.BatchNorm2d):
+        nn.init.normal_(norm.bias, std=0.1)  # or an integer sum that equals its batch's mean would be a tie
     products, product = [], base.quantized_conv2d
     monkeypatch.setattr(base, "quantized_conv2d", lambda *args, **kw: products.append(1) or product(*args, **kw))
     runs = []
