@@ -8,6 +8,5 @@ from fastbin.schemes.scheme import BlockForm, Scheme
 
 for _registry in (INPUT_QUANTIZERS, WEIGHT_QUANTIZERS, SCHEMES):
     _registry.mark_built_in()
-SCHEME_NAMES = scheme_names()
 
-__all__ = ["BINARY_SCHEMES", "SCHEME_NAMES", "BlockForm", "Scheme", "get_scheme", "register_scheme", "scheme_names"]
+__all__ = ["BINARY_SCHEMES", "BlockForm", "Scheme", "get_scheme", "register_scheme", "scheme_names"]
