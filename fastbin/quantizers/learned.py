@@ -77,7 +77,7 @@ class LsqWeight(WeightQuantizer):
         grid = _lsq_grid(self.bits, signed, ranges[:, MAGNITUDE], self.step_change, weight.numel())
         if looks_ahead:
             if not torch.compiler.is_compiling():
-                running.count_backward_of(grid)
+                running.note_grid(grid, weight.numel())
             running.update(ranges.new_empty(3, 0), 0)
         return grid
 

@@ -28,7 +28,7 @@ def is_pass_hook(hook: object) -> bool:
 def track_passes(model: nn.Module) -> None:
     """Let a layer that one call of `model` runs several times take the range of all those runs together.
 
-    Conversion does this. Call it for a model that is built of quantized layers or parts by hand.
+    Conversion does this. A model that is assembled by hand needs it only under torch.compile or without gradients.
     """
     stop_tracking_passes(model)
     if ranges := [module.range for module in model.modules() if isinstance(module, RangedInput)]:

@@ -95,9 +95,10 @@ class RangedInput(InputQuantizer):
 
     def record(self, encoding: Encoding, observed: Tensor, elements: int = 1) -> None:
         if not torch.compiler.is_compiling() and observed.shape[1] > 0:
-            # A learned grid must be made again, for its gradient.
-            self._calls.add(encoding.grid if self.learned() is None else self.range.current().clone(), observed)
-            self.range.count_backward_of(encoding.grid)
+            # A learned grid must be made again, for its gradient. Only autograd may keep the grid itself alive.
+            kept = encoding.grid.detach() if self.learned() is None else self.range.current().clone()
+            self._calls.add(kept, observed)
+            self.range.note_grid(encoding.grid, elements)
         self.range.update(observed, elements)
 
     def watch(self, x: Tensor) -> None:

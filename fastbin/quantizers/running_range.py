@@ -1,5 +1,6 @@
 """The range of a tensor over the batches seen so far."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
@@ -10,7 +11,7 @@ from torch.utils.module_tracker import ModuleTracker
 from fastbin.ops import host
 from fastbin.ops.backend import uses_kernels, widened
 from fastbin.ops.quantize import measure_range
-from fastbin.ops.ranges import BATCHES, HIGHEST, LOWEST, MAGNITUDE, joined_parts, update_range
+from fastbin.ops.ranges import BATCHES, HIGHEST, LOWEST, MAGNITUDE, joined_parts, merged_range, update_range
 
 _TRIALS = 2  # steps after the first. The training loop captures its CUDA graph in the fourth.
 _FAR, _VERY_FAR = 4, 16
@@ -52,6 +53,37 @@ class _Pass:
     is_untrained: Tensor | None = None
 
 
+class _Step:
+    """Passes that wait for one backward pass, as when a detector calls a converted head on each pyramid level.
+
+    Autograd keeps a pass's grid alive for just that long.
+    """
+
+    def __init__(self) -> None:
+        self.grids: list[weakref.ref[Tensor]] = []
+        self.observed: list[tuple[Tensor, int]] = []
+        self.first_elements = 0
+
+    def add(self, grid: Tensor, elements: int, is_whole_pass: bool) -> None:
+        """Whole passes of one size are views or parts of a batch, and each moves the range."""
+        is_waiting = bool(self.grids) and self.grids[0]() is not None and self.grids[-1]() is not None
+        if not is_waiting or (is_whole_pass and elements == self.first_elements):
+            self.grids, self.observed, self.first_elements = [], [], elements
+        self.grids.append(weakref.ref(grid))
+
+    def target(self, state: Tensor, observed: list[tuple[Tensor, int]]) -> Tensor:
+        """The range parts to move towards, so that the step's moves add up to one towards all that it has seen."""
+        earlier, self.observed = self.observed, self.observed + observed
+        if not earlier:
+            return joined_parts(observed)
+        before, whole = (merged_range(joined_parts(each)) for each in (earlier, self.observed))
+        self.observed = [(whole[:, None], sum(elements for _, elements in self.observed))]
+        return (state[0, :BATCHES] + whole - before)[:, None]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Step, ()
+
+
 class RunningRange(nn.Module):
     """Holds `state`, [1, 4]: lowest value, highest value, mean magnitude and batches seen.
 
@@ -73,14 +105,14 @@ class RunningRange(nn.Module):
         self.register_buffer("state", torch.zeros(1, 4))
         self.register_buffer("trials_left", torch.tensor(float(_TRIALS)))
         self.register_buffer("share", torch.zeros(()))
-        self._pass = _Pass()
+        self._pass, self._step = _Pass(), _Step()
         self._know(shown=False, settled=False)
 
     def _know(self, shown: bool, settled: bool) -> None:
         """Set what the host knows of the buffers, so that a step need not ask the device."""
         self.is_primed = settled
         self._was_shown, self._is_verified = shown, False
-        self._steps = self._elements = self._last_elements = 0
+        self._trial_steps = self._elements = self._last_elements = 0
 
     @property
     def is_running(self) -> bool:
@@ -162,20 +194,24 @@ class RunningRange(nn.Module):
         old, new = this.before, torch.zeros_like(this.before)
         update_range(uses_kernels(x), new, joined_parts([*this.observed, (measure_range(x), x.numel())]), 0.0)
         # A moving average soon catches up with a range that has grown. Gradient descent does not.
-        misfits = _misfits(old, new, growth=_FAR if learned is not None and self._steps else _VERY_FAR)
+        misfits = _misfits(old, new, growth=_FAR if learned is not None and self._trial_steps else _VERY_FAR)
         if this.is_untrained is not None:
             misfits = misfits | this.is_untrained
         restarts = (old[:, BATCHES] == 0) | (misfits & (self.trials_left > 0))
         self.state.copy_(new.where(restarts & (new[:, BATCHES] > 0), old))
         self._was_shown = True
 
-    def count_backward_of(self, grid: Tensor) -> None:
-        """A learned range's trial counts only the passes that train, which a backward through its grid shows."""
-        if self.looks_ahead and grid.requires_grad and not self._pass.observed:
+    def note_grid(self, grid: Tensor, elements: int) -> None:
+        """Take note of a call's grid, which shows when its backward pass runs. Not for a compiled call."""
+        if self._pass.observed:
+            return
+        if self.is_primed:
+            self._step.add(grid, elements, is_whole_pass=self._pass.opened_by is not None)
+        elif grid.requires_grad:  # a learned range's trial counts only the passes that train
             grid.register_hook(self._count_backward)
 
     def _count_backward(self, _: Tensor) -> None:
-        self._steps += 1
+        self._trial_steps += 1
 
     def update(self, observed: Tensor, elements: int) -> None:
         """Take note of one call's range parts. The range moves once, when the model's pass ends."""
@@ -197,7 +233,9 @@ class RunningRange(nn.Module):
         this = self._pass
         if this.observed:
             if self.momentum is not None:
-                update_range(uses_kernels(self.state), self.state, joined_parts(this.observed), self.momentum)
+                joins = self.is_primed and not torch.compiler.is_compiling()
+                target = self._step.target(self.state, this.observed) if joins else joined_parts(this.observed)
+                update_range(uses_kernels(self.state), self.state, target, self.momentum)
             if self.is_primed and torch.compiler.is_compiling():  # where the host stopped counting early
                 self.trials_left.sub_(1).clamp_(min=0)
             this.observed = []
@@ -213,11 +251,11 @@ class RunningRange(nn.Module):
             self.is_primed = is_untrained is None
             return
         if is_untrained is not None and host.is_readable(is_untrained) and is_untrained:
-            self._steps = 0  # backward passes with no optimizer, as in a timing loop
-        if self._steps >= _TRIALS:
+            self._trial_steps = 0  # backward passes with no optimizer, as in a timing loop
+        if self._trial_steps >= _TRIALS:
             self._settle()
         elif is_untrained is None:
-            self._steps += 1
+            self._trial_steps += 1
 
     def end_finished_trial(self) -> None:
         """Stop looking ahead if the trial is over. This reads from the device."""
@@ -237,7 +275,7 @@ class RunningRange(nn.Module):
 
     def _replicate_for_data_parallel(self) -> Self:
         replica = super()._replicate_for_data_parallel()
-        replica._pass = _Pass()  # each runs in a thread of its own
+        replica._pass, replica._step = _Pass(), _Step()  # each runs in a thread of its own
         return replica
 
 

@@ -128,6 +128,23 @@ def test_a_layer_called_several_times_gets_the_range_of_all_calls(scheme, order)
     assert_close(ranges(model.head.input_quantizer), ranges(whole))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_so_does_one_that_is_called_from_outside_any_converted_model(order, backend, device):
+    layer, x = fastbin.QuantConv2d(3, 2, 1).to(device), images(2).to(device)
+    whole = copy.deepcopy(train(layer, [x] * 3))
+    kept_from_a_look = layer(x), whole(x)
+    for model in (layer, whole):
+        model(x).sum().backward()
+        model(x).sum().backward()
+    for step in range(1, 4):
+        levels = [step * gain * x[:, :, :rows] for gain, rows in [(5, 8), (1, 4), (0.1, 2)][::order]]
+        sum(layer(level).sum() for level in levels).backward()
+        whole(torch.cat(levels, 2)).sum().backward()
+    assert_close(ranges(layer), ranges(whole))
+    assert ranges(layer)[0, 1] > 2 * x.max()
+    del kept_from_a_look
+
+
 @pytest.mark.parametrize("scheme", ["w4a4", "lsq-w4a4"])
 def test_such_a_layer_may_be_checkpointed_or_compiled(scheme):
     x = images().double()
