@@ -20,6 +20,13 @@ from fastbin.models.files.model_file import read_model_file, write_model_file
 from tests.deploy.trained import METADATA, images, own_net, packed, settle, trained
 
 
+@pytest.fixture(autouse=True)
+def _references():
+    """The native engine's float layers differ in their last bits."""
+    with fastbin.use_backend("torch"):
+        yield
+
+
 @given(bits=st.integers(1, 8), count=st.integers(1, 70))
 def test_bits_are_stored_lowest_first_with_no_gaps(bits, count):
     levels = torch.randint(2**bits, (count,), dtype=torch.uint8)

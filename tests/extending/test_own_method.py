@@ -39,7 +39,8 @@ BNN = fastbin.get_scheme("bnn")
 def _forgetting_registrations(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = [(each, dict(each)) for each in (INPUT_QUANTIZERS, WEIGHT_QUANTIZERS, SURROGATES, SCHEMES)]
-    yield
+    with fastbin.use_backend("torch"):
+        yield
     for registry, entries in before:
         registry.clear()
         registry.update(entries)

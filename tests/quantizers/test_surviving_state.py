@@ -16,6 +16,13 @@ from fastbin import FastbinError
 from fastbin.layers import quantized_layers
 
 
+@pytest.fixture(autouse=True)
+def _references():
+    """So that no kernel is compiled for these tiny layers."""
+    with fastbin.use_backend("torch"):
+        yield
+
+
 def net():
     torch.manual_seed(0)
     body = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)
