@@ -1,113 +1,103 @@
-"""Input codes and weight codes in standard ONNX operators."""
+"""What both forms of a graph share: input codes, choices, and products that stay in float."""
 
 from typing import NamedTuple
 
 import numpy as np
-import torch
+import onnx
 from onnx import TensorProto
 
-from fastbin.deploy.bit_packing import code_levels, pack_bits
-from fastbin.deploy.layers import PackedLayer
-from fastbin.deploy.onnx_graph import GraphWriter, Value, integers
-from fastbin.ops import rules
-from fastbin.quantizers import InputQuantizer
+from fastbin.deploy.check import Call
+from fastbin.deploy.onnx_graph import GraphWriter
+from fastbin.deploy.onnx_sites import BYTE, ChoiceSite, Grid, Rounding, Site, Steps
 
 
 class Codes(NamedTuple):
-    """A uint8 tensor from 0 to `largest` that stands for scale * (code - zero)."""
+    """A uint8 tensor in the graph, and what it stands for."""
 
     name: str
-    scale: np.float32
-    zero: np.uint8
-    largest: int
+    grid: Grid
+    is_channels_last: bool = False
+    slack: float = 0.0
+    """How far the value was moved on purpose before it was rounded."""
 
 
-def _is_sign(quantizer: InputQuantizer) -> bool:
-    grid = quantizer.grid()
-    return rules.is_sign(quantizer.rule) or bool(grid[0, rules.HIGH] - grid[0, rules.LOW] == 2)
+class Decided(NamedTuple):
+    """Where a graph holds the result of a decision, and what to add to get the quantizer's own codes."""
+
+    name: str
+    lowest: int = 0
+    is_channels_last: bool = False
+    slack: float = 0.0
 
 
-def _signs(
-    write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool, plus: Value, minus: Value
-) -> str:
-    # ONNX's Sign gives 0 for 0, and QuantizeLinear has no grid without it.
-    threshold = 0 - quantizer.grid()[:, rules.SHIFT].numpy()
-    shape = () if len(threshold) == 1 else (-1, 1, 1) if channels_first else (-1,)
-    return write("Where", write("GreaterOrEqual", x, threshold.reshape(shape)), plus, minus)
+class FormWriter:
+    """Writes the steps of a traced graph in standard operators. Each value keeps its name, layout and type."""
 
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.write = steps, GraphWriter()
+        self.decided: dict[Call, Decided] = {}
+        self.rounded: dict[str, Codes] = {}
+        """The values that were made from codes."""
 
-def input_codes(
-    write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool, qdq: bool = False
-) -> Codes:
-    scale, zero, low, high = quantizer.grid()[0, : rules.HIGH + 1].numpy()
-    if _is_sign(quantizer):
-        return Codes(_signs(write, quantizer, x, channels_first, np.uint8(2), np.uint8(0)), scale, np.uint8(1), 2)
-    # ONNX Runtime moves a QuantizeLinear of constants ahead of a MaxPool, which is far slower in uint8.
-    would_move = not qdq and x in write.makers and write.makers[x].op_type == "MaxPool"
-    name = write("QuantizeLinear", x, write.unfolded(scale) if would_move else scale, np.uint8(zero - low))
-    largest = int(high - low)
-    if largest < 255:
-        name = write("Clip", name, np.uint8(0), np.uint8(largest))
-    return Codes(name, scale, np.uint8(zero - low), largest)
+    def write_all(self) -> None:
+        for step in self.steps.all:
+            if isinstance(step, ChoiceSite):
+                self.write.scope = step.call.module
+                step.module.write_onnx(self.write, *step.node.input)
+                self.write.rename_last(step.node.output[0])
+                self.decided[step.call] = Decided(step.node.output[0])
+            elif isinstance(step, Site):
+                self.write.scope = step.scope
+                self.write_site(step)
+            elif self._changes_no_code(step):
+                self.write_rounded(self.rounded[step.input[0]], step.output[0])
+            else:
+                self.write_node(step)
 
+    def write_site(self, site: Site) -> None:
+        raise NotImplementedError
 
-def input_steps(write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool) -> str:
-    """The quantized input over its scale: whole numbers, as floats."""
-    if _is_sign(quantizer):
-        return _signs(write, quantizer, x, channels_first, np.float32(1), np.float32(-1))
-    codes = input_codes(write, quantizer, x, channels_first)
-    # After a DequantizeLinear, ONNX Runtime would round the next layer's float weights to 8 bits.
-    return write("Sub", write("Cast", codes.name, to=TensorProto.FLOAT), np.float32(codes.zero))
+    def write_node(self, node: onnx.NodeProto) -> None:
+        raise NotImplementedError
 
+    def _changes_no_code(self, node: onnx.NodeProto) -> bool:
+        codes = self.rounded.get(next(iter(node.input), ""))
+        return codes is not None and self.steps.changes_no_code(node, codes.grid)
 
-def input_scale(quantizer: InputQuantizer) -> np.ndarray:
-    return quantizer.grid()[0, rules.SCALE].numpy()
+    def dequantized(self, codes: Codes) -> str:
+        return self.write("DequantizeLinear", codes.name, codes.grid.scale, codes.grid.zero)
 
+    def write_rounded(self, codes: Codes, output: str) -> None:
+        self.dequantized(codes)
+        self.write.rename_last(output)
+        self.rounded[output] = codes
 
-def input_values(write: GraphWriter, quantizer: InputQuantizer, x: str, channels_first: bool, qdq: bool) -> str:
-    """The quantized input, as floats."""
-    scale = input_scale(quantizer)
-    if _is_sign(quantizer):
-        return _signs(write, quantizer, x, channels_first, scale, -scale)
-    if not qdq:
-        return write("Mul", input_steps(write, quantizer, x, channels_first), scale)
-    codes = input_codes(write, quantizer, x, channels_first, qdq)
-    return write("DequantizeLinear", codes.name, codes.scale, codes.zero)
+    def note(self, rounding: Rounding, codes: Codes) -> Codes:
+        self.decided[rounding.call] = Decided(codes.name, rounding.lowest, codes.is_channels_last, codes.slack)
+        return codes
 
+    def sign_codes(self, rounding: Rounding, x: str, channels_first: bool) -> str:
+        """ONNX's Sign gives 0 for 0, and QuantizeLinear has no grid without it."""
+        assert rounding.thresholds is not None
+        shape = () if len(rounding.thresholds) == 1 else (-1, 1, 1) if channels_first else (-1,)
+        is_plus = self.write("GreaterOrEqual", x, rounding.thresholds.reshape(shape))
+        return self.write("Where", is_plus, np.uint8(2), np.uint8(0))
 
-class Weights(NamedTuple):
-    """Whole numbers, and a scale per filter. Under a half-integer zero point they count half steps."""
+    def clipped_codes(self, name: str, grid: Grid) -> str:
+        return name if grid.largest == BYTE else self.write("Clip", name, np.uint8(0), np.uint8(grid.largest))
 
-    steps: np.ndarray
-    """int16, as [outputs, inputs, height, width]."""
-    scale: np.ndarray
-    levels: np.ndarray
-    """The values that a step can take, in rising order."""
+    def steps_of(self, codes: Codes) -> str:
+        """Values over their scale. After a DequantizeLinear, ONNX Runtime would round float weights to 8 bits."""
+        floats = self.write("Cast", codes.name, to=TensorProto.FLOAT)
+        return self.write("Sub", floats, np.float32(codes.grid.zero)) if codes.grid.zero else floats
 
-    @classmethod
-    def of(cls, layer: PackedLayer) -> "Weights":
-        frozen = layer.weight_quantizer
-        lowest, step = code_levels(int(frozen.bits), frozen.zero is not None)
-        levels = (lowest + step * np.arange(2 ** int(frozen.bits))).astype(np.int16)
-        steps, scale = layer.weight_codes.numpy().astype(np.int16), frozen.scale.numpy()
-        if frozen.zero is None:
-            return cls(steps, scale, levels)
-        doubled_zero = int(2 * frozen.zero)
-        return cls(2 * steps - doubled_zero, scale / 2, 2 * levels - doubled_zero)
-
-    @property
-    def fits_a_byte(self) -> bool:
-        return bool(self.levels[0] >= -128 and self.levels[-1] <= 127)
-
-    def stored(self, write: GraphWriter, steps: np.ndarray) -> str:
-        """An arrangement of `self.steps`. Up to 4 bits, the file holds several in a byte."""
-        dtype = np.int8 if self.fits_a_byte else np.int16
-        width = next(bits for bits in (1, 2, 4, 8) if len(self.levels) <= 2**bits)
-        if steps.size * width % 8 or (width == 8 and self.fits_a_byte):
-            return write.name_of(steps.astype(dtype))
-        indices = (steps - self.levels[0]) // (self.levels[1] - self.levels[0])
-        packed = pack_bits(torch.from_numpy(indices.astype(np.uint8)), width).numpy()
-        # Row b of the table is what byte b holds. A runtime folds the look-up when it loads the file.
-        table = self.levels.take(np.arange(256)[:, None] >> np.arange(0, 8, width) & 2**width - 1, mode="clip")
-        unpacked = write("Gather", table.astype(dtype), write("Cast", packed, to=TensorProto.INT32))
-        return write("Reshape", unpacked, integers(*steps.shape))
+    def write_float_product(self, site: Site, x: str, input_scale: float = 1.0) -> None:
+        assert site.weights is not None
+        weights = site.weights._replace(scale=site.weights.scale * np.float32(input_scale))
+        bias = [] if weights.bias is None else [weights.bias]
+        if site.geometry is not None:
+            self.write("Conv", x, weights.as_floats(self.write), *bias, **site.window())
+            return
+        y = self.write("MatMul", x, weights.as_floats(self.write, as_matrix=True))
+        if bias:
+            self.write("Add", y, *bias)

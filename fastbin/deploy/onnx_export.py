@@ -1,149 +1,167 @@
-"""An engine as an ONNX model: the traced float graph, with each marker written out in standard operators."""
+"""A model as a checked ONNX graph: the traced float graph, with each marker written out in standard operators."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor, nn
 
-from fastbin.deploy.files import ONNX_METADATA_KEY, ONNX_SLICES_KEY
-from fastbin.deploy.onnx_codes import input_values
-from fastbin.deploy.onnx_graph import GraphWriter, attributes_of
-from fastbin.deploy.onnx_layout import Shapes, write_float_node
-from fastbin.deploy.onnx_products import ProductWriter, Site
-from fastbin.deploy.onnx_trace import MARKER_DOMAIN, PRODUCT, VALUES, trace
+from fastbin.deploy.check import TOLERANCE, Decision, Pass, compare, require_finite
+from fastbin.deploy.check_inputs import Probe, Subject
+from fastbin.deploy.onnx_codes import FormWriter
+from fastbin.deploy.onnx_graph import all_nodes, inputs_of
+from fastbin.deploy.onnx_model import METADATA_KEY, QDQ_KEY, SIGNATURE_KEY, SLICES_KEY, Signature, open_session
+from fastbin.deploy.onnx_products import IntegerForm
+from fastbin.deploy.onnx_qdq import QdqForm
+from fastbin.deploy.onnx_ranges import estimated_range, plan_grids, round_first_layer
+from fastbin.deploy.onnx_sites import Interval, Site, Steps
+from fastbin.deploy.onnx_trace import trace
 from fastbin.errors import FastbinError
-from fastbin.models.conversion.convert import plan_of
-from fastbin.models.conversion.probe import usual_input_shape
-from fastbin.ops.geometry import Geometry
+
+PRODUCER = "fastbin"
+_QDQ_TOLERANCE = 10 * TOLERANCE  # its biases are rounded
 
 
-def _example(engine: nn.Module, metadata: dict[str, Any]) -> Tensor:
-    shape = plan_of(engine).input_shape or usual_input_shape(engine)
-    if shape is None:
-        raise FastbinError("The model does not tell the shape of its input. Pass one: export(..., example=x).")
-    size = (metadata.get("preprocessing") or {}).get("size")
-    return torch.zeros([*shape[:2], size, size] if size and len(shape) == 4 else shape)
-
-
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g.node)
-
-
-def _inputs(nodes: Iterable[onnx.NodeProto]) -> list[str]:
-    return [name for node in _all_nodes(nodes) for name in node.input]
-
-
-def _readers(graph: onnx.GraphProto) -> Counter[str]:
-    return Counter([*_inputs(graph.node), *(output.name for output in graph.output)])
-
-
-def _shapes(graph: onnx.GraphProto) -> Shapes:
-    types = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
-    known = {name: [size.dim_value for size in of.shape.dim] for name, of in types.items() if of.HasField("shape")}
-    return known | {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-
-
-def _keep_what_is_read(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], constants: dict[str, Any]) -> None:
-    read, kept = {output.name for output in graph.output}, []
-    for node in reversed(nodes):
+def _written(traced: onnx.ModelProto, form: FormWriter) -> onnx.ModelProto:
+    """A model of the form's nodes, less those that no output needs."""
+    form.write_all()
+    source, read, kept = traced.graph, set(form.steps.outputs), []
+    for node in reversed(form.write.nodes):
         if read.intersection(node.output):
-            read.update(_inputs([node]))
+            read.update(inputs_of([node]))
             kept.append(node)
-    del graph.node[:], graph.initializer[:]
-    graph.node.extend(reversed(kept))
-    graph.initializer.extend(tensor for name, tensor in constants.items() if name in read)
-
-
-def _foldable_norms(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
-    """The BatchNorms of constants that are the only readers of their input, by that input."""
-    readers, constants = _readers(graph), {tensor.name for tensor in graph.initializer}
-    return {
-        node.input[0]: node
-        for node in graph.node
-        if node.op_type == "BatchNormalization" and readers[node.input[0]] == 1 and constants >= set(node.input[1:])
-    }
-
-
-def _site(layer: Any, marker: onnx.NodeProto, norm: onnx.NodeProto | None, constants: dict[str, Any]) -> Site:
-    found = attributes_of(marker)
-    gain = np.ones(len(layer.weight_codes))
-    bias = None if layer.bias is None else layer.bias.double().numpy()
-    if norm is not None:
-        weight, shift, mean, variance = (
-            numpy_helper.to_array(constants[name]).astype(float) for name in norm.input[1:]
-        )
-        gain = weight / np.sqrt(variance + attributes_of(norm).get("epsilon", 1e-5))
-        bias = ((0 if bias is None else bias) - mean) * gain + shift
-    geometry = Geometry(*found["geometry"]) if "geometry" in found else None
-    sizes = found.get("size", []), found.get("output_size", [])
-    return Site(layer, marker.input[0], geometry, *sizes, gain, bias)
-
-
-def _write_out_markers(graph: onnx.GraphProto, engine: nn.Module, qdq: bool) -> None:
-    write = GraphWriter()
-    write_product = ProductWriter(write, qdq)
-    # Folded scales may be negative or 0, which the readers of QDQ graphs do not expect.
-    norms = {} if qdq else _foldable_norms(graph)
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    shapes, folded = _shapes(graph), set()
-    has_products = any(node.op_type == PRODUCT for node in graph.node)
-    for node in graph.node:
-        if node.domain != MARKER_DOMAIN:
-            if qdq or not has_products:
-                write.append(node)
-            elif node.output[0] not in folded:
-                write_float_node(write, node, shapes)
-            continue
-        found = attributes_of(node)
-        write.scope = found["module"].decode()
-        module: Any = engine.get_submodule(write.scope)
-        norm = None
-        if node.op_type == VALUES:
-            input_values(write, module, node.input[0], found["rank"] == 4, qdq)
-        else:
-            # BatchNorm scales dimension 1, which holds a linear layer's outputs only in a matrix.
-            norm = norms.get(node.output[0]) if "geometry" in found or found["rank"] == 2 else None
-            write_product(_site(module, node, norm, constants))
-        write.rename_last((norm or node).output[0])
-        folded.add((norm or node).output[0])
-    _keep_what_is_read(graph, write.nodes, constants | write.constants)
-
-
-def _strip(model: onnx.ModelProto) -> None:
-    """The exporter's notes hold stack traces, and with them this machine's paths."""
-    graph = model.graph
-    del graph.value_info[:]
+    constants = [tensor for name, tensor in (form.steps.constants | form.write.constants).items() if name in read]
+    graph = helper.make_graph(kept[::-1], source.name, source.input, source.output, constants)
     part: Any
-    for part in (model, graph, *_all_nodes(graph.node), *graph.input, *graph.output, *graph.initializer):
-        part.ClearField("metadata_props")
+    for part in (*all_nodes(graph.node), *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")  # the exporter's notes hold stack traces, and so this machine's paths
         part.ClearField("doc_string")
-    standard = [opset for opset in model.opset_import if not opset.domain]
-    del model.opset_import[:]
-    model.opset_import.extend(standard)
-    model.ir_version, model.producer_name = helper.find_min_ir_version_for(standard), "fastbin"
-    model.ClearField("producer_version")
+    standard = [opset for opset in traced.opset_import if not opset.domain]
+    version = helper.find_min_ir_version_for(standard)
+    return helper.make_model(graph, opset_imports=standard, ir_version=version, producer_name=PRODUCER)
 
 
-def to_onnx(engine: nn.Module, metadata: dict[str, Any], example: Tensor | None, qdq: bool) -> onnx.ModelProto:
-    """The graph computes in float32 and has a dynamic batch. This uses the engine up."""
-    example = _example(engine, metadata) if example is None else example
-    if not isinstance(example, Tensor) or not example.is_floating_point() or example.dim() < 2 or not len(example):
-        raise FastbinError("The example must be one batch of floats, such as torch.zeros(1, 3, 224, 224).")
-    model, may_slice = trace(engine.float(), example.detach().to("cpu", torch.float32))
-    _write_out_markers(model.graph, engine, qdq)
-    _strip(model)
-    if metadata.get("preprocessing") and example.dim() == 4 and example.shape[2] == example.shape[3]:
-        metadata = metadata | {"preprocessing": metadata["preprocessing"] | {"size": example.shape[3]}}
-    properties = {ONNX_METADATA_KEY: metadata, ONNX_SLICES_KEY: may_slice}
-    helper.set_model_props(model, {key: json.dumps(value) for key, value in properties.items()})
-    onnx.checker.check_model(model)
-    return model
+class _Runner:
+    """Runs a model in ONNX Runtime, and shows some of its inner values beside its outputs."""
+
+    def __init__(self, model: onnx.ModelProto, qdq: bool, inner: Sequence[str] = ()) -> None:
+        graph, count = model.graph, len(model.graph.output)
+        made = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(made.intersection(inner)))
+        self.inputs, self.outputs = ([value.name for value in values] for values in (graph.input, graph.output))
+        try:
+            self.session = open_session(model.SerializeToString(), qdq)
+        except Exception as error:  # its errors share no narrower class
+            raise FastbinError(f"ONNX Runtime cannot load the export: {error}") from error
+        del graph.output[count:]
+
+    def __call__(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        feed = {name: tensor.contiguous().numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
+        try:
+            results = self.session.run(None, feed)
+        except Exception as error:
+            raise FastbinError(f"ONNX Runtime cannot run the export: {error}") from error
+        return dict(zip(self.outputs, map(torch.from_numpy, results), strict=True))
+
+
+def _checked(
+    graph: onnx.ModelProto,
+    form: FormWriter,
+    model: nn.Module,
+    probe: Probe,
+    inner: Sequence[str] = (),
+) -> dict[str, Tensor]:
+    """Compare a graph with the model, and return its codes and the `inner` values."""
+    qdq, places = isinstance(form, QdqForm), [place.name for place in form.decided.values()]
+    values = _Runner(graph, qdq, [*inner, *places])(probe.inputs.tensors())
+    decisions = {}
+    for call, place in form.decided.items():
+        if (found := values.get(place.name)) is not None:
+            found = found.short() + place.lowest if found.dtype == torch.uint8 else found
+            decisions[call] = Decision(found.permute(0, 3, 1, 2) if place.is_channels_last else found, place.slack)
+    compare(
+        Pass([values[name] for name in form.steps.outputs], decisions),
+        model,
+        probe.inputs,
+        _QDQ_TOLERANCE if qdq else TOLERANCE,
+    )
+    return values
+
+
+def _integer_graph(traced: onnx.ModelProto, steps: Steps, model: nn.Module, probe: Probe) -> onnx.ModelProto:
+    graph = _written(traced, form := IntegerForm(steps))
+    _checked(graph, form, model, probe)
+    return graph
+
+
+def _input_range(metadata: dict[str, Any]) -> Interval | None:
+    """What the model's input can be, as calibration saw it or as its preprocessing makes it."""
+    ends = list(metadata.get("input_range") or ())
+    if {"mean", "std"} <= (how := metadata.get("preprocessing") or {}).keys():
+        ends += [(pixel - mean) / std for pixel in (0, 1) for mean, std in zip(how["mean"], how["std"], strict=True)]
+    return Interval(min(ends), max(ends)) if ends else None
+
+
+def _qdq_graph(
+    traced: onnx.ModelProto, steps: Steps, model: nn.Module, probe: Probe, pixels: Interval | None
+) -> onnx.ModelProto:
+    """What is compared with the model is the graph before the roundings that training did not have."""
+    sites = [step for step in steps.all if isinstance(step, Site) and step.has_integer_product and step.is_image]
+    graph = _written(traced, form := QdqForm(steps, {}))
+    values = _checked(graph, form, model, probe, [site.output for site in sites])
+    estimates = {}
+    for site in sites:
+        assert site.rounding is not None
+        codes = values[form.decided[site.rounding.call].name]
+        estimates[site.output] = estimated_range(site, values[site.output].numpy(), codes.numpy())
+    estimates |= {} if pixels is None else round_first_layer(steps, pixels)
+    return _written(traced, QdqForm(steps, plan_grids(steps, estimates)))
+
+
+def _rows_are_independent(run: _Runner, probe: Probe) -> bool:
+    """Whether each output has a row for each input, which the rest of the batch does not change."""
+    pairs = list(zip(probe.inputs.tensors(), probe.batched, strict=True))
+    first = list(run(probe.inputs.tensors()).values())
+    require_finite(first, "The export's output")
+    if not all(probe.batched):
+        return False
+    # A mirror image could have the statistics of the original, so the other sample is scaled too.
+    other = [torch.cat([t[:1], t[1:] / 2 if t.is_floating_point() else t[:1]]) for t, _ in pairs]
+    second, alone = run(other).values(), run([t[:1] for t, _ in pairs]).values()
+    return all(
+        a.shape[:1] == (2,) and single.shape == (1, *a.shape[1:]) and a.shape == b.shape and torch.equal(a[0], b[0])
+        for a, b, single in zip(first, second, alone, strict=True)
+    )
+
+
+def to_onnx(subject: Subject, metadata: dict[str, Any], qdq: bool) -> onnx.ModelProto:
+    """The engine's graph in float32, after it has been compared with the model. This uses the engine up."""
+    model, engine, probe = subject.model, subject.engine.float(), subject.probe
+    signature = Signature.of(model, probe.inputs)
+    traced, layout = trace(engine, probe, list(signature.named(probe.inputs)), subject.output_name)
+    steps = Steps(traced.graph, engine)
+    if qdq:
+        graph = _qdq_graph(traced, steps, model, probe, _input_range(metadata))
+    else:
+        graph = _integer_graph(traced, steps, model, probe)
+    properties = {
+        METADATA_KEY: metadata,
+        QDQ_KEY: qdq,
+        SLICES_KEY: _rows_are_independent(_Runner(graph, qdq), probe),
+        SIGNATURE_KEY: signature._replace(outputs=layout)._asdict(),
+    }
+    helper.set_model_props(graph, {key: json.dumps(value) for key, value in properties.items()})
+    onnx.checker.check_model(graph)
+    return graph
+
+
+def is_export(content: bytes) -> bool:
+    """Whether these are the bytes of an ONNX file that fastbin wrote, and that no other tool has made its own."""
+    try:
+        model = onnx.load_model_from_string(content)
+    except Exception:  # protobuf's, whose class depends on its build
+        return False
+    return model.producer_name == PRODUCER and any(entry.key == METADATA_KEY for entry in model.metadata_props)

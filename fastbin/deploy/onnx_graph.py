@@ -1,8 +1,8 @@
 """Writing ONNX nodes as function calls."""
 
 import hashlib
-from collections.abc import Callable
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -23,6 +23,7 @@ class GraphWriter:
         self.makers: dict[str, onnx.NodeProto] = {}
         self.scope = ""
         self._numbers = count()
+        self._unfolded: Counter[str] = Counter()
 
     def name_of(self, value: Value) -> str:
         if isinstance(value, str):
@@ -30,6 +31,12 @@ class GraphWriter:
         array = np.asarray(value)
         digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()
         name = f"{array.dtype}_{digest[:16]}"
+        self.constants[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def unshared(self, array: np.ndarray) -> str:
+        """A constant of its own, though others may be equal."""
+        name = f"{self.scope}/{array.dtype}_{next(self._numbers)}"
         self.constants[name] = numpy_helper.from_array(array, name)
         return name
 
@@ -44,24 +51,25 @@ class GraphWriter:
         self.makers.update(dict.fromkeys(node.output, node))
 
     def rename_last(self, name: str) -> None:
+        self.makers.pop(self.nodes[-1].output[0], None)
         self.nodes[-1].output[0] = name
         self.makers[name] = self.nodes[-1]
 
     def unfolded(self, constant: np.ndarray | np.generic) -> str:
         """A float constant that ONNX Runtime does not know to be one, so its rules for constants leave it alone."""
-        return self("Mul", self._one, constant)
-
-    @cached_property
-    def _one(self) -> str:
+        # It would merge equal nodes, and then fuse none of their readers. So each repeat has another factor.
+        repeat = self._unfolded[name := self.name_of(constant)] % 64
+        self._unfolded[name] += 1
         # It folds no DequantizeLinear, but would copy one for each reader.
-        return self("Abs", self("DequantizeLinear", np.uint8(1), np.float32(1)))
+        factor = self("Abs", self("DequantizeLinear", np.uint8(1), np.float32(2.0**-repeat)))
+        return self("Mul", factor, constant * np.float32(2.0**repeat))
 
-    def choose(self, condition: str, if_true: Callable[[], str], if_false: Callable[[], str]) -> str:
-        """An If node over the int32 values that the two functions write."""
+    def choose(self, condition: str, if_true: Callable[[], str], if_false: Callable[[], str], dtype: int) -> str:
+        """An If node over the values of this type that the two functions write."""
         outer, branches = self.nodes, {}
         for key, write in (("then_branch", if_true), ("else_branch", if_false)):
             self.nodes = []
-            output = helper.make_tensor_value_info(write(), onnx.TensorProto.INT32, None)
+            output = helper.make_tensor_value_info(write(), dtype, None)
             branches[key] = helper.make_graph(self.nodes, output.name, [], [output])
         self.nodes = outer
         return self("If", condition, **branches)
@@ -69,6 +77,18 @@ class GraphWriter:
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those of their branches."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g.node)
+
+
+def inputs_of(nodes: Iterable[onnx.NodeProto]) -> list[str]:
+    return [name for node in all_nodes(nodes) for name in node.input]
 
 
 def integers(*values: int) -> np.ndarray:

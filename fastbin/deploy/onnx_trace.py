@@ -1,10 +1,11 @@
-"""The float part of an engine as an ONNX graph, with a marker node wherever something is quantized."""
+"""The float part of an engine as an ONNX graph, with a marker node wherever something is quantized or chosen."""
 
 import contextlib
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnxscript.optimizer
@@ -12,68 +13,122 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastbin.deploy.check import Choice, flattened
+from fastbin.deploy.check_inputs import Probe
 from fastbin.deploy.frozen import FrozenInput
-from fastbin.deploy.layers import PackedConv2d, PackedLayer, PackedLinear
+from fastbin.deploy.layers import PackedLayer
 from fastbin.errors import FastbinError
-from fastbin.layers import QuantLinear, unfused
+from fastbin.layers import QuantLayer, unfused
+from fastbin.layers.mixing import mix_in
+from fastbin.models.examples import Arguments
 from fastbin.ops.backend import use_backend
 from fastbin.ops.conv import Convolved
+from fastbin.ops.rules import SCALE
 
 OPSET = 18
 MARKER_DOMAIN = "fastbin"
-PRODUCT, VALUES = "Product", "Values"
-INPUT, BATCH = "images", "batch"
+PRODUCT, VALUES, CHOICE = "Product", "Values", "Choice"
+BATCH = "batch"
 _LARGEST_FOLDED = 8192  # elements; larger results are cheaper to store as the nodes that make them
 
 
-def _marker(kind: str, module: Any, x: Tensor, shape: list[Any], **attributes: list[int]) -> Tensor:
-    named = {"module": module.marker_name, "rank": x.dim(), **attributes}
-    return torch.onnx.ops.symbolic(f"{MARKER_DOMAIN}::{kind}", (x,), named, dtype=x.dtype, shape=shape, version=1)
+class _Markers:
+    """Makes the marker nodes. Each names its module, and which call it is of the module that decides there."""
+
+    def __init__(self, engine: nn.Module) -> None:
+        self.names = {id(module): name for name, module in engine.named_modules()}
+        self.calls: Counter[str] = Counter()
+
+    def __call__(
+        self, kind: str, module: nn.Module, inputs: list[Tensor], shape: list[Any], **attributes: list[int]
+    ) -> Tensor:
+        named: dict[str, Any] = {"module": self.names[id(module)], "rank": inputs[0].dim(), **attributes}
+        if (decider := module.input_quantizer if kind == PRODUCT else module) is not None:
+            named |= {"decider": (name := self.names[id(decider)]), "call": self.calls[name]}
+            self.calls[name] += 1
+        dtype = torch.int64 if kind == CHOICE else inputs[0].dtype
+        return torch.onnx.ops.symbolic(f"{MARKER_DOMAIN}::{kind}", inputs, named, dtype=dtype, shape=shape, version=1)
 
 
-def _product(layer: Any, x: Tensor, shape: list[Any], **attributes: list[int]) -> Tensor:
-    prepared = x if layer.input_quantizer is None else layer.input_quantizer.prepare(x)
-    return _marker(PRODUCT, layer, prepared, shape, **attributes)
+def _channel_gains(quantizer: Any, x: Tensor) -> Tensor | None:
+    """For a grid with a scale per channel, the factors that bring x to the first one, which is a marker's."""
+    gains = getattr(quantizer, "channel_gains", None)
+    return gains[:, None, None] if gains is not None and x.dim() == 4 else gains
 
 
-class _MarkedInput(FrozenInput):
-    def forward(self, x: Tensor) -> Tensor:
-        return _marker(VALUES, self, self.prepare(x), list(x.shape))
+def _on_one_grid(quantizer: Any, x: Tensor) -> Tensor:
+    return x if (gains := _channel_gains(quantizer, x)) is None else x * gains
 
 
-class _MarkedConv2d(PackedConv2d):
-    def convolve(self, x: Tensor, *_: Any, **__: Any) -> Convolved:
-        geometry, filters = self.geometry(x), self.weight_codes.shape
+class _MarkedInput:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.with_offset(self.values_of(self.prepare(x)))
+
+    def requantize(self: Any, x: Tensor, *_: Any) -> Tensor:
+        return self.forward(x)
+
+    def values_of(self: Any, prepared: Tensor) -> Tensor:
+        values = self.mark(VALUES, self, [_on_one_grid(self, prepared)], list(prepared.shape))
+        return values if (gains := _channel_gains(self, prepared)) is None else values / gains
+
+
+class _MarkedChoice:
+    def forward(self: Any, *inputs: Tensor) -> Tensor:
+        return self.mark(CHOICE, self, list(inputs), [self.count])
+
+
+class _MarkedConvolution:
+    def convolve(self: Any, x: Tensor, *_: Any, **__: Any) -> Convolved:
+        prepared, geometry, filters = self.prepare(x), self.geometry(x), self.weight_codes.shape
         size = [int(side) for side in x.shape[2:]]
         output_size = [int(side) for side in geometry.output_size(x.shape, filters)]
         shape = [x.shape[0], filters[0], *output_size]
-        output = _product(self, x, shape, geometry=list(map(int, geometry)), size=size, output_size=output_size)
-        return Convolved(output if self.output_scale is None else self.output_scale(output), None, x)
+        window = list(map(int, geometry))
+        inputs = [_on_one_grid(self.input_quantizer, prepared)]
+        output = self.mark(PRODUCT, self, inputs, shape, geometry=window, size=size, output_size=output_size)
+        return Convolved(self.complete(output, prepared), None, x)
 
 
-class _MarkedLinear(QuantLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, 2) if x.dim() == 4 else x  # a quantizer would take four dimensions for images
+class _MarkedLinear:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        is_plain = self.starts_with_product and self.ends_with_product
+        # `prepare` and `complete` work on images, and a quantizer would take four dimensions for those.
+        rows = input if is_plain and input.dim() != 4 else input.reshape(-1, self.in_features)
+        prepared = rows if is_plain else self.prepare(rows[:, :, None, None])
+        rows = rows if is_plain else prepared.flatten(1)
         if isinstance(self, PackedLayer):
-            output = _product(self, rows, [*rows.shape[:-1], self.out_features])
+            inputs = [_on_one_grid(self.input_quantizer, rows)]
+            output = self.mark(PRODUCT, self, inputs, [*rows.shape[:-1], self.out_features])
+        elif isinstance(self.input_quantizer, FrozenInput):
+            output = F.linear(
+                self.input_quantizer.with_offset(self.input_quantizer.values_of(rows)), self.weight, self.bias
+            )
         else:
-            values = rows if self.input_quantizer is None else self.input_quantizer(rows)
-            output = F.linear(values, self.weight, self.bias)
-        if self.output_scale is not None:
-            output = output * self.output_scale.factors(1, 1).flatten()
-        return output.unflatten(0, x.shape[:3]) if x.dim() == 4 else output
+            output = F.linear(rows, self.weight, self.bias)
+        output = output if is_plain else self.complete(output[:, :, None, None], prepared)
+        return output if is_plain and input.dim() != 4 else output.reshape(*input.shape[:-1], self.out_features)
 
 
-class _MarkedPackedLinear(_MarkedLinear, PackedLinear):  # type: ignore[override, misc]
-    pass
+def _mixin_for(module: nn.Module) -> type | None:
+    """What makes markers in place of the module's quantized work."""
+    if isinstance(module, QuantLayer) and isinstance(module, nn.Linear):
+        return _MarkedLinear
+    mixins = {PackedLayer: _MarkedConvolution, FrozenInput: _MarkedInput, Choice: _MarkedChoice}
+    return next((mixin for kind, mixin in mixins.items() if isinstance(module, kind)), None)
 
 
-_MARKED: dict[type, type] = {
-    FrozenInput: _MarkedInput,
-    PackedConv2d: _MarkedConv2d,
-    PackedLinear: _MarkedPackedLinear,
-    QuantLinear: _MarkedLinear,
-}
+class _Flat(nn.Module):
+    """The engine as a function from tensors to tensors."""
+
+    def __init__(self, engine: nn.Module, inputs: Arguments, start: Any) -> None:
+        super().__init__()
+        self.model, self._inputs, self._start = engine, lambda: inputs, start
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors)
+        layout, outputs = flattened(self._inputs().map(lambda _: next(given)).call(self.model))
+        self._start(layout)
+        return outputs
 
 
 @contextlib.contextmanager
@@ -83,54 +138,74 @@ def _quiet_exporter() -> Iterator[None]:
     for logger in loggers:
         logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)
 
 
-def _rows_are_independent(engine: nn.Module, example: Tensor) -> bool:
-    """Whether each output has a row for each input, which the rest of the batch does not change."""
-    inputs = torch.randn(3, *example.shape[1:], generator=torch.Generator().manual_seed(0))
-    outputs = (torch.utils._pytree.tree_leaves(engine(inputs[[0, other]])) for other in (1, 2))
-    return all(
-        isinstance(a, Tensor) and a.shape[:1] == (2,) and torch.equal(a[0], b[0]) for a, b in zip(*outputs, strict=True)
-    )
+class Traced(NamedTuple):
+    model: onnx.ModelProto
+    layout: Any
+    """How the graph's outputs nest, as `flattened` gives it."""
 
 
-def trace(engine: nn.Module, example: Tensor) -> tuple[onnx.ModelProto, bool]:
-    """A graph with a dynamic batch, and whether a batch may be run in slices.
+def _output_names(engine: nn.Module, layout: Any, outputs: list[Any], taken: list[str]) -> list[str]:
+    if isinstance(layout, dict) and list(layout.values()) == list(range(len(outputs))) and not {*layout} & {*taken}:
+        return list(layout)
+    if layout == 0 and len(outputs[0].shape) == 2 and getattr(engine, "num_classes", 1) > 0:
+        return ["logits"]
+    return [f"features{index}" for index in range(len(outputs))]
 
-    This uses the engine up: its layers then only make markers.
-    """
-    try:
-        with torch.no_grad():
-            outputs, may_slice = engine(example[:1]), _rows_are_independent(engine, example)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise FastbinError(f"The model does not run on an input of shape {list(example.shape)}: {error}") from error
-    for name, module in engine.named_modules():
-        module.__class__ = _MARKED.get(type(module), type(module))
-        module.marker_name = name  # type: ignore[assignment]
-    is_classifier = isinstance(outputs, Tensor) and outputs.dim() == 2 and getattr(engine, "num_classes", 1) > 0
-    count = len(torch.utils._pytree.tree_leaves(outputs))
+
+def trace(engine: nn.Module, probe: Probe, input_names: list[str], output_name: str | None = None) -> Traced:
+    """The graph for inputs like the probe's, with a dynamic batch. The engine then only makes markers."""
+    markers, layouts = _Markers(engine), []
+
+    def end_of_pass(layout: Any) -> None:
+        markers.calls.clear()
+        layouts.append(layout)
+
+    module: Any
+    for module in engine.modules():
+        if (mixin := _mixin_for(module)) is not None:
+            mix_in(module, mixin)
+            module.mark = markers
+        if isinstance(module, FrozenInput) and len((scales := module.grid()[:, SCALE]).unique()) > 1:
+            module.register_buffer("channel_gains", scales[0] / scales)
+    tensors = tuple(tensor.contiguous().clone() for tensor in probe.inputs.tensors())
+
+    def dimensions(batch: Any) -> tuple:
+        return (tuple({0: batch} if is_batched else None for is_batched in probe.batched),)
+
     with unfused(), use_backend("torch"), torch.no_grad(), _quiet_exporter():
         try:
-            batch = torch.export.Dim.DYNAMIC
-            pair = torch.cat([example[:1]] * 2)  # a tracer takes a size of 1 for a constant
-            program = torch.export.export(engine, (pair,), dynamic_shapes=({0: batch},), strict=False)
-            exported = torch.onnx.export(
-                program,
-                input_names=[INPUT],
-                output_names=["logits"] if is_classifier else [f"features{index}" for index in range(count)],
-                dynamic_shapes=({0: BATCH},),
-                opset_version=OPSET,
-                optimize=False,
-                verbose=False,
-            )
+            flat = _Flat(engine, probe.inputs, end_of_pass).eval()
+            shapes = dimensions(torch.export.Dim.DYNAMIC)
+            program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
+            exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
         except Exception as error:  # anything that the model's own code or the exporter may raise
-            reason = str(error.__cause__ or error).strip().splitlines()[0]
+            reason = (str(error.__cause__ or error).strip() or repr(error)).splitlines()[0]
             raise FastbinError(f"PyTorch cannot export {type(engine).__name__} to ONNX: {reason}") from error
         assert exported is not None
         onnxscript.optimizer.optimize(exported.model, output_size_limit=_LARGEST_FOLDED)
-    return exported.model_proto, may_slice
+    graph = exported.model.graph
+    if not graph.outputs:
+        raise FastbinError(f"{type(engine).__name__} returns no tensor, alone or in lists and dicts.")
+    names = [output_name] if output_name else _output_names(engine, layouts[-1], list(graph.outputs), input_names)
+    _rename(graph, [*input_names, *names])
+    return Traced(exported.model_proto, layouts[-1])
+
+
+def _rename(graph: Any, names: list[str]) -> None:
+    """Name the inputs, the outputs and their batch dimension."""
+    ends = [*graph.inputs, *graph.outputs]
+    for node in graph:
+        for value in node.outputs:
+            value.name = f"{value.name}_" if value.name in names else value.name
+    batches = {str(value.shape[0]) for value in graph.inputs if value.shape and not isinstance(value.shape[0], int)}
+    for value, name in zip(ends, names, strict=True):
+        value.name = name
+        if value.shape is not None:
+            value.shape = type(value.shape)([BATCH if str(size) in batches else size for size in value.shape])

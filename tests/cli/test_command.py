@@ -184,7 +184,7 @@ def test_a_backbone_does_not_pass_for_a_classifier(run, tmp_path):
         run(f"predict {tmp_path} photos")
 
 
-def test_a_model_with_heads_loads_whole_and_is_not_exported_without_them(run, tmp_path):
+def test_a_model_with_heads_loads_whole_and_is_no_classifier(run, tmp_path):
     from fastbin.tasks.dense.deeplab import Segmenter
 
     backbone = fastbin.create_model("resnet20_cifar", "irnet", features_only=True, width=0.25)
@@ -192,11 +192,8 @@ def test_a_model_with_heads_loads_whole_and_is_not_exported_without_them(run, tm
     loaded = fastbin.load(tmp_path)
     assert isinstance(loaded, Segmenter)
     assert "irnet: " in run(f"summary {tmp_path}")
-    with pytest.raises(fastbin.FastbinError, match="segmentation"):
-        fastbin.export(loaded, tmp_path / "m.onnx")
-    for command in (f"export {tmp_path} {tmp_path}/m.onnx", f"predict {tmp_path} photos"):
-        with pytest.raises(SystemExit, match="segmentation"):
-            run(command)
+    with pytest.raises(SystemExit, match="segmentation"):
+        run(f"predict {tmp_path} photos")
 
 
 def test_eval_scores_the_images_that_the_run_held_out_or_refuses(run, tmp_path):

@@ -1,12 +1,10 @@
 import sys
-from collections import Counter
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper
@@ -16,6 +14,7 @@ import fastbin
 from fastbin import FastbinError
 from fastbin.layers import QuantConv2d, QuantLinear, quantized_layers
 from fastbin.schemes import BINARY_SCHEMES
+from tests.deploy.onnx_files import error, exported, operators_that_run
 from tests.deploy.trained import METADATA, SHALLOW, SSQL_PLACEMENT, images, own_net, packed, settle, trained
 
 FAMILIES = ["float", "w1a1", "w4a4", "w4a32", "w32a4", "lsq-w1a2", "pact-w3a3", "dorefa-w2a2", "dorefa-w8a8"]
@@ -27,23 +26,10 @@ def _no_gradients():
         yield
 
 
-def exported(model, folder, **options):
-    fastbin.export(model, folder / "model.onnx", **options)
-    return fastbin.load(folder / "model.onnx")
-
-
 def assert_same_logits(found, expected):
     """Float layers differ in their last bits, which now and then moves a code and with it a whole image."""
     assert expected.std(0).min() > 1e-3
     assert torch.isclose(found, expected, rtol=1e-4, atol=1e-4).flatten(1).all(1).float().mean() >= 0.75
-
-
-def operators_that_run(path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
-    onnxruntime.InferenceSession(path, options)
-    return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
 
 
 @pytest.mark.parametrize(
@@ -65,18 +51,10 @@ def test_other_architectures_run_from_their_packed_files(scheme, name, arguments
     assert_same_logits(exported(packed(model, tmp_path), tmp_path)(images(12, 32)), model(images(12, 32)))
 
 
-@pytest.mark.parametrize(
-    ("scheme", "qdq"), [("w3a5", False), ("rbnn", False), ("reactnet", True), ("w3a5", True), ("w8a32", True)]
-)
-def test_odd_windows_and_linear_layers(scheme, qdq, tmp_path):
+@pytest.mark.parametrize("scheme", ["w3a5", "rbnn", "adabin"])
+def test_odd_windows_and_linear_layers(scheme, tmp_path):
     model = settle(fastbin.quantize(own_net(), scheme, images()), images(8))
-    assert_same_logits(exported(model, tmp_path, qdq=qdq)(images(12)), model(images(12)))
-    graph = onnx.load(tmp_path / "model.onnx").graph
-    if qdq:
-        makers = {node.output[0]: node.op_type for node in graph.node}
-        products = [node for node in graph.node if node.op_type in ("Conv", "MatMul")]
-        dequantized = sum(makers.get(node.input[1]) == "DequantizeLinear" for node in products)
-        assert dequantized == (3 if scheme == "w8a32" else 5)
+    assert_same_logits(exported(model, tmp_path)(images(12)), model(images(12)))
 
 
 @pytest.fixture(scope="module")
@@ -203,7 +181,8 @@ class Branching(nn.Module):
 
 
 def test_failures_name_their_cause_and_keep_the_old_file(tmp_path):
-    (path := tmp_path / "model.onnx").write_bytes(b"old")
+    fastbin.export(nn.Linear(3, 2), path := tmp_path / "model.onnx")
+    old = path.read_bytes()
     with pytest.raises(FastbinError, match="example="):
         fastbin.export(Branching(), path)
     with pytest.raises(FastbinError, match="batch of floats"):
@@ -212,7 +191,8 @@ def test_failures_name_their_cause_and_keep_the_old_file(tmp_path):
         fastbin.export(nn.Linear(3, 2), path, example=torch.zeros(1, 4))
     with pytest.raises(FastbinError, match="cannot export Branching"):
         fastbin.export(Branching(), path, example=torch.zeros(1, 3))
-    assert path.read_bytes() == b"old"
+    assert path.read_bytes() == old
+    path.write_bytes(old[:50])
     with pytest.raises(FastbinError, match="not an ONNX model"):
         fastbin.load(path)
     with pytest.raises(FastbinError, match="no model at"):
@@ -223,3 +203,74 @@ def test_the_saved_preprocessing_has_the_size_of_the_example(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 2, 1))
     fastbin.export(model, tmp_path / "m.onnx", METADATA, example=images(1, size=24))
     assert fastbin.load(tmp_path / "m.onnx").metadata["preprocessing"] == METADATA["preprocessing"] | {"size": 24}
+
+
+def test_large_depthwise_layers_go_from_codes_to_codes(tmp_path):
+    def unit(*arguments, **options):
+        return nn.Conv2d(*arguments, **options), nn.BatchNorm2d(arguments[1]), nn.ReLU6()
+
+    layers = *unit(3, 4, 1), *unit(4, 16, 1), *unit(16, 16, 3, padding=1, groups=16), *unit(16, 4, 1)
+    model = settle(fastbin.quantize(nn.Sequential(*layers, nn.Conv2d(4, 2, 1)), "w8a8", images()), images(8, 32))
+    x = images(2, 64)
+    with fastbin.full_precision(model):
+        unrounded = model(x)
+    assert error(exported(model, tmp_path, example=x)(x), model(x)) < error(unrounded, model(x)) / 5
+    assert operators_that_run(tmp_path / "model.onnx")["QLinearConv"] == 2
+
+
+def test_slopes_of_any_size_run_without_prelu(tmp_path):
+    model = nn.Sequential(nn.PReLU(3), nn.Conv2d(3, 3, 1), nn.PReLU(3))
+    model[0].weight.copy_(torch.tensor([-2.0, 0.25, 1.0])), model[2].weight.copy_(torch.tensor([-2.0, 0.0, 3.0]))
+    torch.testing.assert_close(exported(model, tmp_path, example=images())(images()), model(images()))
+    assert "PRelu" not in operators_that_run(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("qdq", [False, True])
+def test_a_scale_for_each_input_channel(qdq, tmp_path):
+    layers = nn.Conv2d(3, 6, 1), nn.Conv2d(6, 6, 3), nn.ReLU(), nn.Conv2d(6, 6, 1), nn.Linear(14, 6), nn.Linear(6, 2)
+    engine = fastbin.deploy.freeze(settle(fastbin.quantize(nn.Sequential(*layers), "w8a4", images()), images(8)))
+    for layer, channels in ((engine[1], 6), (engine[3], 6), (engine[4], 14)):
+        layer.input_quantizer.table = layer.input_quantizer.table.repeat(channels, 1)
+        layer.input_quantizer.table[1:, 0] *= torch.rand(channels - 1) + 0.5
+    assert error(exported(engine, tmp_path, qdq=qdq)(images(8)), engine(images(8))) < (0.25 if qdq else 1e-3)
+
+
+class Fusion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rgb, self.depth = nn.Conv2d(3, 4, 3), nn.Conv2d(1, 4, 3)
+        self.body, self.head = nn.Conv2d(4, 4, 3), nn.Conv2d(4, 2, 1)
+
+    def forward(self, rgb, depths, gain=1.0):
+        features = self.body(self.rgb(rgb) + self.depth(depths[0] - depths[1])) * gain
+        return {"map": self.head(features), "pooled": [features.mean((2, 3))]}
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "packed.safetensors"])
+def test_several_and_listed_inputs_that_are_not_square(name, tmp_path):
+    def inputs(count):
+        return torch.randn(count, 3, 9, 14), [torch.randn(count, 1, 9, 14), torch.randn(count, 1, 9, 14)]
+
+    model = fastbin.quantize(Fusion(), "w4a4", inputs(2))
+    model(*inputs(4))
+    fastbin.export(model, tmp_path / name)
+    loaded, (rgb, depths) = fastbin.load(tmp_path / name, into=Fusion()), inputs(3)
+    torch.testing.assert_close(loaded(depths=depths, rgb=rgb), model.eval()(rgb, depths))
+    if name.endswith("onnx"):
+        assert [each.name for each in loaded.session.get_inputs()] == ["rgb", "depths.0", "depths.1"]
+        with pytest.raises(FastbinError, match=r"depths\.1"):
+            loaded(rgb, depths[:1])
+
+
+class EachImage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 2, 3)
+
+    def forward(self, pictures):
+        return [self.conv(picture) for picture in pictures]
+
+
+def test_a_list_of_images_has_no_batch(tmp_path):
+    model, pictures = EachImage(), [torch.randn(3, 5, 7), torch.randn(3, 8, 6)]
+    torch.testing.assert_close(exported(model, tmp_path, example=pictures)(pictures), model(pictures))
