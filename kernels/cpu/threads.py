@@ -27,12 +27,18 @@ _START = ir.FunctionType(ir.VoidType(), [_WORKER.as_pointer(), cgutils.voidptr_t
 _start_team = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
 
 
+_has_started = False
+
+
 def _forget_team() -> None:
+    """A forked child would wait forever for threads that only its parent has. So would PyTorch's own ops."""
     global _start_team
     _start_team = 0
+    if _has_started:
+        torch.set_num_threads(1)
 
 
-if hasattr(os, "register_at_fork"):  # a forked child would wait forever for threads that only its parent has
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_team)
 
 
@@ -43,7 +49,10 @@ def team_entry() -> int:
 
 def thread_count() -> int:
     """How many threads a kernel that is started now will have, at most."""
-    return torch.get_num_threads() if _start_team else 1
+    global _has_started
+    count = torch.get_num_threads() if _start_team else 1
+    _has_started |= count > 1
+    return count
 
 
 def flat(tensor: Tensor) -> np.ndarray:

@@ -200,7 +200,8 @@ def advance(memory: Memory, elements: Any) -> Memory:
 @inline
 def scratch(dtype: types.Type, size: int) -> Memory:
     """A constant number of elements on the thread's stack, not cleared."""
-    memory = cgutils.alloca_once(builder(), ir.ArrayType(llvm_type(dtype), size))
+    with builder().goto_entry_block():
+        memory = builder().alloca(ir.ArrayType(llvm_type(dtype), size))
     memory.align = 64
     return pointer(Memory(dtype, memory), dtype)
 

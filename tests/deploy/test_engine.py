@@ -27,8 +27,9 @@ ARCHITECTURES = {
 
 
 @pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
+def _references():
+    """The native kernels have their tests in tests/cpu."""
+    with torch.no_grad(), use_backend("torch"):
         yield
 
 

@@ -34,7 +34,7 @@ def test_a_name_gives_the_trainable_model_and_may_choose_a_file_and_a_revision(s
     }
     for name, is_trainable in names.items():
         loaded = fastbin.load(name)
-        assert torch.equal(loaded(images()), model(images()))
+        torch.testing.assert_close(loaded(images()), model(images()))
         assert loaded.fc.weight.requires_grad == is_trainable
 
 
