@@ -157,7 +157,8 @@ def _weight_gradient(
 
     depths = (depth_tile * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH))[:, None]
     offsets = (tl.program_id(1) * (WINDOW.groups * WINDOW.outputs) + outputs).to(tl.int64) * DEPTH + depths
-    tl.store(partials + offsets, accumulator * tl.load(grid), (depths < DEPTH) & column_valid)
+    scale = tl.trans(settings[0]) if PER_CHANNEL else settings[0]
+    tl.store(partials + offsets, accumulator * scale, (depths < DEPTH) & column_valid)
 
 
 def input_gradient(

@@ -26,6 +26,7 @@ from fastbin.ops.backend import widened
 from fastbin.ops.rules import HIGH, ZERO
 from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange
 from fastbin.quantizers.contract import check_values
+from fastbin.quantizers.fit import LayerFit
 from fastbin.quantizers.passes import stop_tracking_passes
 from fastbin.quantizers.ranged import RangedInput
 from fastbin.quantizers.spec import check_bits
@@ -64,7 +65,7 @@ def _input_quantizers(model: nn.Module) -> dict[str, InputQuantizer]:
 def _float_state(model: nn.Module) -> dict[str, Tensor]:
     """All of the state that is neither a quantizer's nor a quantized weight."""
     modules = list(model.named_modules(remove_duplicate=False))
-    quantizers = tuple(f"{name}." for name, module in modules if isinstance(module, Quantizer))
+    quantizers = tuple(f"{name}." for name, module in modules if isinstance(module, Quantizer | LayerFit))
     weights = {
         _key(name, tensor) for name, module in modules if _has_codes(module) for tensor in ("weight", "weight_codes")
     }
@@ -81,17 +82,20 @@ def _packed_weight(name: str, layer: QuantLayer) -> dict[str, Tensor]:
         return {"weight": layer.in_own_shape(layer.effective_weight(layer.weight.dtype))}
     weight, bits = layer.quantized_weight(), int(quantizer.bits)
     is_frozen = isinstance(quantizer, FrozenWeight)
-    if not is_frozen:
+    if not is_frozen and layer.fit is None:  # a fit's codes also hold its input's scales
         check_values(name, weight)
     lowest, step = code_levels(bits, weight.zero is not None)
     levels = filter_rows(weight.codes).cpu().short() - lowest
     if not ((levels >= 0) & (levels < step * 2**bits) & (levels % step == 0)).all():
         raise FastbinError(f"The weight codes of {name} do not fit in {bits} bits.")
     floats = {"scale": weight.scale, "zero": weight.zero, "offset": quantizer.offset if is_frozen else weight.offset}
+    floats = {f"weight_{part}": tensor for part, tensor in floats.items()}
+    if layer.fit is not None:
+        floats["bias"] = layer.product_bias
     return {
         "weight_codes": pack_bits((levels // step).to(torch.uint8), bits),
         "weight_bits": torch.tensor(bits),
-        **{f"weight_{part}": widened(tensor) for part, tensor in floats.items() if tensor is not None},
+        **{part: widened(tensor) for part, tensor in floats.items() if tensor is not None},
     }
 
 
@@ -195,7 +199,10 @@ def _install_input(model: nn.Module, name: str, quantizer: InputQuantizer, state
         if feeds_codes:
             owner.input_quantizer, owner.input_rule = None, quantizer  # type: ignore[assignment]
         return
-    grid = _take(state, f"{name}.grid", (own_grid := quantizer.grid()).shape, own_grid.dtype)
+    rows, columns = (own_grid := quantizer.grid()).shape
+    if feeds_codes and len(state.get(f"{name}.grid", ())) > 1:  # calibration gives each channel a scale
+        rows = owner.latent_weight().shape[1] * getattr(owner, "groups", 1)  # type: ignore[operator]
+    grid = _take(state, f"{name}.grid", (rows, columns), own_grid.dtype)
     frozen = FrozenInput(quantizer, _take_bits(state, f"{name}.bits"), grid)
     if feeds_codes or quantizer.offset() is None:  # engines add an offset only after a product of codes
         model.set_submodule(name, frozen)
@@ -240,6 +247,10 @@ def _install(model: nn.Module, state: dict[str, Tensor], metadata: dict[str, Any
     wide = any(tensor.dtype == torch.float64 for tensor in state.values())
     model.to("cpu", torch.float64 if wide else torch.float32).eval()
     state = dict(state)
+    for name, layer in quantized_layers(model).items():
+        layer.set_fit(None)  # the state holds its results, among them perhaps a bias
+        if layer.bias is None and _key(name, "bias") in state:
+            layer.bias = nn.Parameter(layer.weight.new_empty(len(layer.weight)))
     for key, own in _float_state(model).items():
         own.copy_(_take(state, key, own.shape, own.dtype))
     for name, quantizer in _input_quantizers(model).items():

@@ -1,6 +1,6 @@
 """What quantized convolutions and linear layers share. Both compute on [N, C, H, W]."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -17,11 +17,13 @@ from fastbin.ops.quantize import Encoded
 from fastbin.ops.weights import QuantizedWeight
 from fastbin.quantizers import (
     InputQuantizer,
+    Quantizer,
     QuantizerSpec,
     WeightQuantizer,
     input_quantizer,
     weight_quantizer,
 )
+from fastbin.quantizers.fit import LayerFit
 
 
 class Tap(Protocol):
@@ -45,6 +47,8 @@ class QuantLayer(nn.Module):
     input_quantizer: InputQuantizer | None
     weight_quantizer: WeightQuantizer | None
     output_scale: OutputScale | None
+    fit: LayerFit | None
+    """What `calibrate` found. Set it with `set_fit`."""
     taps: tuple[Tap, ...]
     weight_source: WeightSource | None
     input_rule: nn.Module | None
@@ -65,7 +69,7 @@ class QuantLayer(nn.Module):
     @property
     def product_bias(self) -> Tensor | None:
         """What `convolve` adds to each filter's sum."""
-        return self.bias
+        return self.fit.bias(self.bias) if self.fit is not None and self.quantizes_weight else self.bias
 
     def geometry(self, x: Tensor) -> Geometry:
         raise NotImplementedError
@@ -81,7 +85,36 @@ class QuantLayer(nn.Module):
         self.weight_quantizer = None if weight is None else self.adopt(weight_quantizer(weight, latent))
         self.input_quantizer = None if activation is None else self.adopt(input_quantizer(activation, channels))
         self.output_scale, self.weight_source, self.taps = None, None, ()
-        self.input_rule = self.fixed_offsets = None
+        self.input_rule = self.fixed_offsets = self.fit = None
+
+    @property
+    def quantizers(self) -> tuple[Quantizer, ...]:
+        """Of the weights and then of the input, without those that are None."""
+        return tuple(each for each in (self.weight_quantizer, self.input_quantizer) if each is not None)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it was trained at its present bit widths. This reads from the device."""
+        return all(each.is_trained for each in self.quantizers if each.adjustable)
+
+    def set_fit(self, parts: Mapping[str, Tensor | None] | None) -> None:
+        """Take a `LayerFit` of these buffers, or with None go back to the quantizers' own rules."""
+        del self.fit
+        self.fit = None if parts is None else self.adopt(LayerFit(self.quantizers, parts))
+        if self.input_quantizer is not None:
+            vars(self.input_quantizer)["fit"] = self.fit  # not as its child, which would be saved twice
+        if self.weight_source is not None:
+            self.weight_source.clear()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A fit belongs to its weights: it comes with a state that has one, and goes with one that has none."""
+        start = prefix + "fit."
+        saved = {key.removeprefix(start): tensor for key, tensor in state_dict.items() if key.startswith(start)}
+        own = {} if self.fit is None else self.fit.state_dict()
+        differs = {key: t.shape for key, t in saved.items()} != {key: t.shape for key, t in own.items()}
+        if differs and (saved or prefix + "weight" in state_dict or prefix + "weight_quantizer.bits" in state_dict):
+            self.set_fit({key: tensor.clone() for key, tensor in saved.items()} or None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def adopt(self, part: Any) -> Any:
         """Give a new part this layer's device and mode. Its state stays in float32 unless the layer is wider."""
@@ -109,7 +142,15 @@ class QuantLayer(nn.Module):
         dtype = dtype or self.weight.dtype
         if self.weight_source is not None:
             return self.weight_source.weight_of(self, dtype)
-        return self.weight_quantizer(self.latent_weight(), dtype)
+        return self.quantize_alone(dtype)
+
+    def quantize_alone(self, dtype: torch.dtype) -> QuantizedWeight:
+        """`quantized_weight`, worked out now."""
+        quantizer = self.weight_quantizer
+        assert quantizer is not None
+        if self.fit is None:
+            return quantizer(self.latent_weight(), dtype)
+        return self.fit.weight(quantizer, self.latent_weight(), dtype)
 
     def effective_weight(self, dtype: torch.dtype) -> Tensor:
         """The floats that the layer multiplies by, laid out as `latent_weight`."""
@@ -161,6 +202,9 @@ class QuantLayer(nn.Module):
         else:
             output = self.float_product(self._input_values(x), self.effective_weight(compute_dtype(self.weight)))
             convolved = Convolved(output, None, x)
+        if convolved.output.requires_grad:
+            for quantizer in self.quantizers:
+                quantizer.note_output(convolved.output)
         return convolved if scale is None else Convolved(scale(convolved.output), None, convolved.input)
 
     def _input_values(self, x: Tensor) -> Tensor:

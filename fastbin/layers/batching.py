@@ -34,10 +34,10 @@ class _WeightGroup:
         return next(weight for member, weight in zip(self.layers, self.results[key], strict=True) if member is layer)
 
     def _quantize(self, dtype: torch.dtype) -> list[QuantizedWeight]:
+        if len(self.layers) == 1:
+            return [self.layers[0].quantize_alone(dtype)]
         quantizers: list[Any] = [layer.weight_quantizer for layer in self.layers]
         latents = [layer.latent_weight() for layer in self.layers]
-        if len(latents) == 1:
-            return [quantizers[0](latents[0], dtype)]
         sizes = [latent.shape[0] for latent in latents]
         settings = [quantizer.settings() for quantizer in quantizers]
         may_compare = not uses_kernels(latents[0]) and host.is_readable(settings[0])
@@ -59,7 +59,7 @@ def _holds_its_weight(layer: QuantLayer) -> bool:
 def _group_key(name: str, layer: QuantLayer) -> object:
     quantizer, weight = layer.weight_quantizer, layer.weight
     repays_copy = uses_kernels(weight) or weight.numel() <= _LARGEST_STACKED_BY_REFERENCE
-    if isinstance(quantizer, FilterQuantizer) and quantizer.batchable and repays_copy:
+    if isinstance(quantizer, FilterQuantizer) and quantizer.batchable and repays_copy and layer.fit is None:
         return *quantizer.how, weight.shape[1:].numel(), weight.dtype, weight.device, weight.requires_grad
     return name
 

@@ -148,7 +148,7 @@ class QuantLinear(QuantLayer, TracedWhole, nn.Linear):  # type: ignore[misc]
         return Geometry()
 
     def float_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        return as_images(F.linear(x.flatten(1), weight.flatten(1), self.bias))
+        return as_images(F.linear(x.flatten(1), weight.flatten(1), self.product_bias))
 
     def forward(self, input: Tensor) -> Tensor:
         return self.convolve(as_images(input)).output.reshape(*input.shape[:-1], self.out_features)

@@ -1,7 +1,6 @@
 """Changing a converted model's bit widths and ranges, in place."""
 
-import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -10,8 +9,6 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.layers import QuantLayer
-from fastbin.models.conversion.convert import check_trainable
-from fastbin.models.conversion.probe import evaluating
 from fastbin.quantizers import InputQuantizer, Quantizer, RunningRange, WeightQuantizer
 from fastbin.quantizers.ranged import RangedInput
 from fastbin.quantizers.spec import check_bits
@@ -63,8 +60,10 @@ def set_bits(model: nn.Module, weight: int | Tensor | None = None, activation: i
             raise FastbinError(f"The model's {role} have no bit width to set. Convert it with a scheme such as w8a8.")
         chosen = [quantizer for quantizer in adjustable if quantizer not in overridden] or adjustable
         targets = [quantizer.bits for quantizer in chosen if not quantizer.spec.pinned]
-        changes.append((targets, bits if isinstance(bits, Tensor) else check_bits(bits)))
-    for targets, bits in changes:
+        changes.append((chosen, targets, bits if isinstance(bits, Tensor) else check_bits(bits)))
+    for chosen, targets, bits in changes:
+        for quantizer in chosen:
+            quantizer.note_new_bits(lasting=not isinstance(bits, Tensor))
         if targets:
             source = bits.to(targets[0]).reshape(()) if isinstance(bits, Tensor) else torch.full_like(targets[0], bits)
             torch._foreach_copy_(targets, [source] * len(targets))
@@ -99,33 +98,3 @@ def observe_ranges(model: nn.Module) -> Iterator[None]:
     approximating = [quantizer for quantizer in modules_of(model, Quantizer) if quantizer.approximates]
     with _setting(ranges, "mode", "observe"), _setting(approximating, "enabled", False):
         yield
-
-
-def _images_of(batch: Any, number: int) -> Tensor:
-    if isinstance(batch, Mapping):
-        batch = batch.get("images")
-    elif isinstance(batch, tuple | list) and batch:
-        batch = batch[0]
-    if not (isinstance(batch, Tensor) and batch.is_floating_point() and batch.isfinite().all()):
-        raise FastbinError(f"Calibration batch {number} is not a tensor of finite, normalised floats.")
-    return batch
-
-
-def calibrate(model: nn.Module, batches: Iterable[Any]) -> nn.Module:
-    """Set the activation ranges from batches of images, or of (images, labels). Nothing else changes."""
-    if isinstance(batches, Tensor):
-        raise FastbinError("calibrate takes an iterable of batches. For one batch, pass [images].")
-    check_trainable(model)
-    before = {running: copy.deepcopy(running.state_dict()) for running in _input_ranges(model)}
-    parameter, number = next(model.parameters()), 0
-    try:
-        with evaluating(model), observe_ranges(model):
-            for number, batch in enumerate(batches, start=1):
-                model(_images_of(batch, number).to(parameter))
-        if number == 0:
-            raise FastbinError("calibrate was given no batches.")
-    except BaseException:
-        for running, state in before.items():
-            running.load_state_dict(state)
-        raise
-    return model

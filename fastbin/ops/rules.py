@@ -92,6 +92,8 @@ def columns(grid: Tensor) -> Columns:
     """Numbers where there is one row and reading it is free: each op on a tiny tensor costs microseconds."""
     if host.is_readable(grid) and grid.shape[0] == 1 and (row := grid.tolist()[0])[SCALE] != 0:
         return Columns(*row)
+    if host.is_readable(grid) and not grid.requires_grad and bool((grid[:, ZERO:] == grid[0, ZERO:]).all()):
+        return Columns(grid[:, SCALE, None, None].contiguous(), *grid[0, ZERO:].tolist())  # a scale for each channel
     return Columns(*grid[:, :, None, None].unbind(1))
 
 

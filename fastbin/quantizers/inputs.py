@@ -11,6 +11,7 @@ from fastbin.ops.critic_views import pooled_views
 from fastbin.ops.quantize import Encoded, Encoding, encode_tensor, fake_quantize, fake_quantize_observing
 from fastbin.ops.rules import checked_rule, make_grid
 from fastbin.quantizers.base import Quantizer
+from fastbin.quantizers.fit import LayerFit
 from fastbin.quantizers.registry import INPUT_QUANTIZERS
 from fastbin.quantizers.spec import QuantizerSpec
 
@@ -28,6 +29,8 @@ class InputQuantizer(Quantizer):
     registry: ClassVar = INPUT_QUANTIZERS
     rule: str = "sign_clip"
     """One of `fastbin.ops.rules.RULES`."""
+    fit: LayerFit | None = None
+    """Its layer's."""
 
     def __init__(self, spec: QuantizerSpec, channels: int, standardize: bool = False) -> None:
         super().__init__(spec)
@@ -46,6 +49,10 @@ class InputQuantizer(Quantizer):
     def grid(self) -> Tensor:
         """The rule's numbers at this moment, from `fastbin.ops.rules.make_grid`, in float32 or wider."""
         return make_grid(torch.ones(1, device=self.signature.device))
+
+    def fitted(self, grid: Tensor) -> Tensor:
+        """The grid that calibration put in place of this one, if there is one for the present bit widths."""
+        return grid if self.fit is None else self.fit.grid(grid)
 
     def offset(self) -> Tensor | None:
         """One number that is added to every value, though not to the padding."""

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fastbin.ops.backend import widened
 from fastbin.ops.quantize import Encoding, encode_tensor, fake_quantize
 from fastbin.ops.ranges import BATCHES, MAGNITUDE, ranges_of_rows
-from fastbin.ops.rules import make_grid
+from fastbin.ops.rules import SCALE, make_grid
 from fastbin.ops.weights import QuantizedWeight
 from fastbin.quantizers.ranged import RangedInput
 from fastbin.quantizers.running_range import Learned, RunningRange, is_recomputing, is_signed
@@ -80,6 +80,9 @@ class LsqWeight(WeightQuantizer):
                 running.note_grid(grid, weight.numel())
             running.update(ranges.new_empty(3, 0), 0)
         return grid
+
+    def learned_step(self, weight: Tensor) -> Tensor:
+        return self._grid(weight)[0, SCALE]
 
     def quantize(self, weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
         grid = self._grid(weight)

@@ -58,7 +58,7 @@ class RangedInput(InputQuantizer):
         return None
 
     def grid(self) -> Tensor:
-        return self.grid_of(self.range.current())
+        return self.fitted(self.grid_of(self.range.current()))
 
     @property
     def has_codes(self) -> bool:
@@ -77,7 +77,7 @@ class RangedInput(InputQuantizer):
         if is_recomputing():
             kept = self._calls.kept_for(x) if self._calls.seen else None
             if kept is not None and learned is not None:
-                kept = self.grid_of(kept, x.shape[1:].numel())
+                kept = self.fitted(self.grid_of(kept, x.shape[1:].numel()))
             return Encoding(self._grid_for(x) if kept is None else kept, self.rule)
         looks_ahead, is_eager = running.looks_ahead, not torch.compiler.is_compiling()
         if is_eager and looks_ahead != self._looked_ahead:
@@ -91,7 +91,7 @@ class RangedInput(InputQuantizer):
     def _grid_for(self, x: Tensor) -> Tensor:
         if self.overrides("grid", RangedInput):
             return self.grid()
-        return self.grid_of(self.range.current(), x.shape[1:].numel())
+        return self.fitted(self.grid_of(self.range.current(), x.shape[1:].numel()))
 
     def record(self, encoding: Encoding, observed: Tensor, elements: int = 1) -> None:
         if not torch.compiler.is_compiling() and observed.shape[1] > 0:

@@ -45,7 +45,7 @@ class DorefaInput(InputQuantizer):
         self.register_buffer("unit", torch.ones(()), persistent=False)  # follows the model's dtype
 
     def grid(self) -> Tensor:
-        return _unit_grid(self.bits, widened(self.unit).dtype)
+        return self.fitted(_unit_grid(self.bits, widened(self.unit).dtype))
 
 
 class DorefaWeight(WeightQuantizer):

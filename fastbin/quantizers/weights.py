@@ -45,6 +45,10 @@ class WeightQuantizer(Quantizer):
         """Codes, scales, and values in `dtype`, the last with the gradient of the latent weights."""
         raise NotImplementedError
 
+    def learned_step(self, weight: Tensor) -> Tensor | None:
+        """The size of a step, with its gradient, if that is learned."""
+        return None
+
     def start_epoch(self, weight: Tensor, epoch: float, epochs: float) -> None:
         """Follow a schedule, by writing to buffers in place. `fastbin.start_epoch` calls it."""
 

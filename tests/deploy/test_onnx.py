@@ -139,7 +139,7 @@ def test_saturated_codes_are_exact_whatever_the_machine_answers(saturates, tmp_p
     layer = nn.Sequential(QuantLinear(256, 3, bias=False))
     layer[0].weight.copy_(torch.tensor([[1.0], [-1.0], [0.5]]))
     x = torch.ones(2, 256)
-    fastbin.calibrate(layer.eval(), [x])
+    fastbin.calibrate(layer.eval(), [x], "minmax")
     fastbin.export(layer, path := tmp_path / "model.onnx")
     if saturates:
         proto = onnx.load(path)

@@ -168,7 +168,7 @@ def test_one_unit_on_the_kernels_agrees_with_its_modules(scheme, device):
     fused, plain = OneUnit(block), OneUnit(twin)
     batches = [torch.randn(3, 16, 9, 7, device=device).contiguous(memory_format=torch.channels_last) for _ in range(2)]
     for unit in (fused, plain):
-        fastbin.calibrate(unit.consumer, batches)
+        fastbin.calibrate(unit.consumer, batches, "minmax")
     with fastbin.use_backend("triton"):
         actual = train_steps(fused, batches)
     with fastbin.use_backend("torch"):

@@ -100,7 +100,7 @@ def test_set_bits_gives_the_model_of_those_bits_in_place(family, as_type):
     models, images = [], photos()
     for bits in ("w8a8", "w3a2"):
         torch.manual_seed(0)
-        models.append(fastbin.calibrate(fastbin.quantize(OwnNet(), family + bits, images), [images]).eval())
+        models.append(fastbin.calibrate(fastbin.quantize(OwnNet(), family + bits, images), [images], "minmax").eval())
     model, wanted = models
     before, tensors = model(images), model.state_dict(keep_vars=True)
     fastbin.set_bits(model, weight=as_type(3), activation=as_type(2))
