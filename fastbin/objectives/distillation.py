@@ -29,12 +29,14 @@ class Teacher(nn.Module):
         super().__init__()
         self.model = model.requires_grad_(False).eval()
         self.size, self.interpolation = own.size, own.interpolation
-        self.renormalises = (own.mean, own.std) != (students.mean, students.std)
+        # 16-bit files are scaled to 0-1 by the bits that each model takes to be in use.
+        scale = 2.0 ** (students.bit_depth - own.bit_depth) if students.bit_depth and own.bit_depth else 1.0
+        self.renormalises = (own.mean, own.std, 1) != (students.mean, students.std, scale)
         mean, std, student_mean, student_std = torch.tensor([own.mean, own.std, students.mean, students.std]).view(
             4, 3, 1, 1
         )
-        self.register_buffer("gain", student_std / std, persistent=False)
-        self.register_buffer("shift", (student_mean - mean) / std, persistent=False)
+        self.register_buffer("gain", scale * student_std / std, persistent=False)
+        self.register_buffer("shift", (scale * student_mean - mean) / std, persistent=False)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

@@ -58,7 +58,9 @@ def score_file(path, setting=None):
 
 def write_images(folder, count, size=(12, 12)):
     folder.mkdir(parents=True)
-    pixels = np.random.default_rng(len(folder.name)).integers(256, size=(count, *size, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(list("/".join(folder.parts[-2:]).encode())).integers(
+        256, size=(count, *size, 3), dtype=np.uint8
+    )
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(folder / f"{number}.png")
 

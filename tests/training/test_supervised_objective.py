@@ -80,3 +80,10 @@ def test_accuracy_counts_each_image_and_gives_nan_no_credit():
     assert (metrics["top1"], metrics["top5"], metrics["samples"]) == (100 * 3 / 23, 100 * 15 / 23, 23)
     assert metrics["loss"] == pytest.approx(F.cross_entropy(batches.images.flatten(1), batches.labels))
     assert evaluate_classifier(lambda images: images.flatten(1) * torch.nan, batches)["top5"] == 0
+
+
+def test_a_teacher_sees_16_bit_files_at_its_own_depth():
+    values, (mean, std) = torch.rand(2, 3, 4, 4) * 4096, (0.4, 0.2)
+    own, students = (Preprocessing(size=4, mean=(mean,) * 3, std=(std,) * 3, bit_depth=bits) for bits in (14, 12))
+    adapted = Teacher(torch.nn.Identity(), own, students).adapt((values / 2**12 - mean) / std)
+    torch.testing.assert_close(adapted, (values / 2**14 - mean) / std)
