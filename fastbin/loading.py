@@ -6,7 +6,6 @@ from pathlib import Path
 from torch import nn
 
 from fastbin.deploy import hub
-from fastbin.deploy.cpu.entries import add_entries
 from fastbin.deploy.files import ONNX_SUFFIX, require_for_onnx
 from fastbin.deploy.packed import PACKED, unpack
 from fastbin.models.files.model_file import read_model_file, restore
@@ -35,7 +34,7 @@ def load(source: str | PathLike[str], into: nn.Module | None = None, *, bits: st
 
         return OnnxModel(path).eval()
     file = read_model_file(path)
-    model = add_entries(unpack(file, into)) if file.kind == PACKED else restore(file, into)
+    model = unpack(file, into) if file.kind == PACKED else restore(file, into)
     if "task" in file.metadata and file.extra and into is None:
         from fastbin.tasks.downstream.files import with_heads
 

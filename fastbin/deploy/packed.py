@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fastbin.deploy.bit_packing import code_levels, pack_bits, packed_size, unpack_bits
+from fastbin.deploy.cpu.entries import add_entries
 from fastbin.deploy.frozen import FrozenInput, FrozenOffsets, FrozenWeight, needs_own_code
 from fastbin.deploy.layers import install_codes
 from fastbin.deploy.unit import fold_units
@@ -264,7 +265,7 @@ def _install(model: nn.Module, state: dict[str, Tensor], metadata: dict[str, Any
         stop_tracking_passes(module)
         module.register_load_state_dict_pre_hook(_refuse_other_state)
     model.fastbin_kind, model.metadata = PACKED, metadata  # type: ignore[assignment]
-    return model.eval().requires_grad_(False)
+    return add_entries(model.eval().requires_grad_(False))
 
 
 def unpack(file: ModelFile, into: nn.Module | None = None) -> nn.Module:

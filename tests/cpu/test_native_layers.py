@@ -8,7 +8,6 @@ from torch import nn
 
 import fastbin
 from fastbin.deploy import freeze
-from fastbin.deploy.cpu.entries import add_entries
 from fastbin.layers import QuantConv2d, QuantLinear
 from tests.cpu.native import run_natively, threads
 
@@ -17,7 +16,7 @@ def engine_of(layer, example):
     """An engine of one layer, which has taken its ranges from the example."""
     with torch.no_grad(), fastbin.use_backend("torch"):
         layer.train()(example)
-        return add_entries(freeze(layer.eval()))
+        return freeze(layer.eval())
 
 
 def quantizers(scheme):

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,9 @@ from torch import nn
 import fastbin
 from fastbin import FastbinError
 from fastbin.deploy import freeze
+from fastbin.deploy.cpu import marks
 from fastbin.deploy.cpu.entries import add_entries
+from fastbin.deploy.cpu.native import programs_of
 from fastbin.layers import tap_inputs
 from tests.cpu.native import run_natively, threads
 from tests.deploy.trained import SHALLOW, SSQL_PLACEMENT, images, own_net, packed, settle, trained
@@ -50,7 +53,7 @@ def assert_agrees(found, expected):
 
 def small_engine():
     with fastbin.use_backend("torch"):
-        return add_entries(freeze(trained("w4a4", "resnet18", 32, **SHALLOW)))
+        return freeze(trained("w4a4", "resnet18", 32, **SHALLOW))
 
 
 @pytest.fixture
@@ -145,6 +148,9 @@ CHANGES = {
     "one element through data": lambda engine: engine.fc.bias.data[3].fill_(5),
     "weights through data": lambda engine: engine.conv1.weight.data.neg_(),
     "new data": lambda engine: setattr(engine.fc.weight, "data", -engine.fc.weight),
+    "swapped": lambda engine: torch.utils.swap_tensors(engine.fc.weight, nn.Parameter(-engine.fc.weight, False)),
+    "moved": lambda engine: engine.share_memory().fc.bias.data.neg_(),
+    "new class": lambda engine: setattr(engine.act1, "__class__", nn.Hardswish),
     "new parameter": lambda engine: setattr(engine.fc, "bias", nn.Parameter(torch.ones(10), requires_grad=False)),
     "new child": lambda engine: setattr(engine.layer1[0], "act1", nn.Hardtanh()),
     "no classifier": lambda engine: engine.reset_classifier(0),
@@ -155,14 +161,28 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("by_marks", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_change_to_the_model_goes_unseen(engine, change):
+def test_no_change_to_the_model_goes_unseen(engine, change, by_marks, monkeypatch):
+    monkeypatch.setattr(marks, "CAN_MARK", marks.CAN_MARK and by_marks)
     x = images(size=32)
     before = engine(x)
     CHANGES[change](engine)
     after = engine(x)
     assert_agrees(after, reference(engine, x))
     assert not torch.equal(after, before)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="dictionaries may have no version")
+def test_marks_are_found():
+    assert marks.CAN_MARK
+
+
+def test_what_changes_nothing_keeps_the_program(engine):
+    engine(images(size=32))
+    programs = programs_of(engine)
+    engine.train().eval().to("cpu").fc.register_forward_hook(print).remove()
+    assert programs_of(engine) is programs
 
 
 def test_other_precisions_and_gradients_run_in_pytorch(engine):
@@ -227,4 +247,4 @@ def test_an_uncovered_model_runs_layer_by_layer(build, size, calls):
     with fastbin.use_backend("torch"):
         model = build()
     x = images(size=size)
-    assert_agrees(run_natively(add_entries(freeze(model)), x, calls), reference(model, x))
+    assert_agrees(run_natively(freeze(model), x, calls), reference(model, x))

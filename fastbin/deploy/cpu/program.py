@@ -1,7 +1,7 @@
 """A model's method, compiled for images of one size."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,26 @@ from fastbin.kernels.cpu.inference import running
 from fastbin.kernels.cpu.inference.steps import link
 
 _PAGE = 4096
+
+
+class _Output(NamedTuple):
+    channels: int
+    height: int
+    width: int
+    is_flat: bool
+
+    def empty(self, images: Tensor) -> Tensor:
+        """What the kernels write: a channels-last tensor."""
+        channels, height, width, is_flat = self
+        if is_flat and height * width == 1:
+            return images.new_empty(images.shape[0], channels)
+        strides = height * width * channels, 1, width * channels, channels
+        return images.new_empty_strided((images.shape[0], channels, height, width), strides)
+
+    def finished(self, written: Tensor, channels_last: bool) -> Tensor:
+        if self.is_flat:
+            return written if self.height * self.width == 1 else written.flatten(1)
+        return written if channels_last else written.contiguous()
 
 
 class _Workspace:
@@ -33,7 +53,8 @@ class _Workspace:
 class Program:
     """Runs `function`, as traced on a `Symbol`, on batches of images of `size` (channels, height, width).
 
-    Raises NotCovered if the kernels cannot. Threads may call one program at once.
+    `is_planar` promises contiguous images. Raises NotCovered if the kernels cannot.
+    Threads may call one program at once.
     """
 
     def __init__(self, function: Callable[[Symbol], Any], size: tuple[int, ...], threads: int, is_planar: bool) -> None:
@@ -47,7 +68,7 @@ class Program:
         require(all(isinstance(result, Symbol) for result in results), "an output that is not a feature")
         require(0 < len(results) <= running.MOST_BASES - FIRST_OUTPUT, "this many outputs")
         features = [result.feature for result in results]
-        self._outputs = [(result.feature.size, result.is_flat) for result in results]
+        self._outputs = [_Output(*result.feature.size, result.is_flat) for result in results]
         self.plan = Plan(graph, features, threads, is_planar)
         self._linked = [link(step) for step in self.plan.steps]
         self._steps = np.array(
@@ -68,12 +89,13 @@ class Program:
         return workspace if workspace.count >= count else _Workspace(self.plan, count, self._bases)
 
     def __call__(self, x: Tensor, channels_last: bool) -> Any:
-        """The outputs for float32 images [N, C, H, W], in that layout or not. None if a pixel is not finite."""
-        images = len(x)
-        x = x.contiguous() if self.plan.takes_planar else x.contiguous(memory_format=torch.channels_last)
+        """The outputs for float32 images [N, C, H, W], `channels_last` or not. None if a pixel is not finite."""
+        images = x.shape[0]
+        if not self.plan.takes_planar:
+            x = x.contiguous(memory_format=torch.channels_last)
         count = running.workspaces_needed(images)
         workspace = self._workspace(count)
-        outputs = [x.new_empty(images, height, width, channels) for (channels, height, width), _ in self._outputs]
+        outputs = [output.empty(x) for output in self._outputs]
         for base, tensor in enumerate((x, *outputs), INPUT):
             workspace.bases[base, 0] = tensor.data_ptr()
         running.run(self._steps, workspace.bases, images, count)
@@ -81,10 +103,5 @@ class Program:
         self._idle.append(workspace)
         if is_unfit:
             return None
-        results = []
-        for output, (_, is_flat) in zip(outputs, self._outputs, strict=True):
-            output = output.permute(0, 3, 1, 2)
-            results.append(
-                (output.flatten(1) if is_flat else output if channels_last else output.contiguous()).detach()
-            )
+        results = [kind.finished(output, channels_last) for kind, output in zip(self._outputs, outputs, strict=True)]
         return results[0] if self._structure.is_leaf() else tree_unflatten(results, self._structure)
