@@ -17,6 +17,7 @@ from fastbin.ops.geometry import is_channels_last
 from fastbin.ops.inference import Filters, OutputFormat, run_unit, zero_point_terms
 from fastbin.ops.quantize import Encoded
 from fastbin.ops.weights import QuantizedWeight
+from fastbin.quantizers.fit import weight_units
 
 
 class PackedLayer(EngineLayer, QuantLayer):
@@ -42,7 +43,12 @@ class PackedLayer(EngineLayer, QuantLayer):
     def latent_weight(self) -> Tensor:
         if self.weight_values is not None:
             return self.weight_values
-        return self.weight_quantizer.dequantize(self.weight_codes).to(self.like.dtype)
+        weight = self.weight_quantizer.dequantize(self.weight_codes)
+        if self.input_quantizer is not None and rules.has_zero_point(self.input_quantizer.rule):
+            # The codes make up for an input with a scale per channel.
+            ones = weight.new_ones(len(weight))
+            weight = weight * weight_units(ones, self.input_quantizer.grid()[:, rules.SCALE], weight.shape[1])
+        return weight.to(self.like.dtype)
 
     def quantized_weight(self, dtype: torch.dtype | None = None) -> QuantizedWeight:
         value, frozen = self.latent_weight().to(dtype or self.like.dtype), self.weight_quantizer

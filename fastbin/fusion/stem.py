@@ -31,6 +31,8 @@ def run_pooled_stem(x: Tensor, unit: Unit, consumer: nn.Module | None) -> Flow:
     stem = Stem(x.to(compute_dtype(x)), weight.to(dtype), conv_geometry(conv, x))
     images, weight, geometry = with_paired_pixels(stem) if uses_kernels(x) else stem
     output, kept = geometry.convolve(images, weight), Stem(images.detach(), weight.detach(), geometry)
+    for quantizer in conv.quantizers if isinstance(conv, QuantConv2d) else ():
+        quantizer.note_output(output)
     return after_convolution(Tail(norm, unit.activation, consumer=consumer), output, stem=kept)
 
 
@@ -67,5 +69,6 @@ def _may_pool_first(norm: nn.Module, activation: nn.Module | None, pool: object)
 
 def _has_float_input(conv: nn.Module) -> bool:
     if type(conv) is QuantConv2d:
-        return conv.input_quantizer is None and conv.bias is None and not conv.taps and is_fusable_conv(conv)
+        is_bare = conv.product_bias is None and conv.starts_with_product and conv.ends_with_product
+        return conv.input_quantizer is None and is_bare and not conv.taps and is_fusable_conv(conv)
     return type(conv) is nn.Conv2d and conv.bias is None and conv.padding_mode == "zeros" and may_bypass(conv)

@@ -16,6 +16,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import fastbin
 from fastbin import FastbinError
+from fastbin.deploy import freeze
 from fastbin.layers import quantized_layers
 from fastbin.models import open_model
 from tests.models.nets import OwnNet, assert_same, photos, tiny, train, trained
@@ -190,3 +191,21 @@ def test_a_hook_that_changes_the_result_is_not_lost_without_a_word(tmp_path):
         fastbin.save(model, path)
     with pytest.raises(FastbinError, match="into="):
         fastbin.load(path)
+
+
+@pytest.mark.parametrize("change", [{"num_classes": 3}, {"num_classes": 0}, {"features_only": True}])
+def test_a_fit_and_layers_quantized_by_hand_outlast_the_head(change, tmp_path):
+    model, path = tiny("resnet20_cifar", "w4a4", overrides={"last": "w8a8"}).eval(), tmp_path / "m.safetensors"
+    fastbin.layers.quantize_layer(model.conv1, 5, None)
+    fastbin.calibrate(model, [photos(4, 8)])
+    fastbin.save(model, path)
+    assert_same(fastbin.load(path)(photos(2)), model(photos(2)))
+    opened = open_model(path, **change).eval()
+    features = opened(photos(2))[-1] if "features_only" in change else opened.forward_features(photos(2))
+    assert_close(features, model.forward_features(photos(2)))
+
+
+def test_an_engine_shows_the_weights_of_a_fitted_layer():
+    model = fastbin.quantize(OwnNet(), "w4a4", photos(1))
+    fastbin.calibrate(model, [photos(4, 8)])
+    assert_close(freeze(model).twice.weight, model.twice.quantized_weight().value)

@@ -24,6 +24,7 @@ from fastbin.models.examples import evaluating, tensors_in
 from fastbin.models.factory import Architecture
 from fastbin.models.files.labels import output_count
 from fastbin.models.precision import full_precision
+from fastbin.quantizers.fit import LayerFit
 
 _SAME_IN_EVALUATION: dict[type, type] = {
     nn.Dropout: nn.Identity,
@@ -89,6 +90,8 @@ def _module_difference(mine: nn.Module, built: nn.Module) -> str | None:
 def difference(model: nn.Module, built: nn.Module) -> str | None:
     """The first place where `built` would compute something else in evaluation, given the model's state."""
     mine, theirs = (dict(each.named_modules(remove_duplicate=False)) for each in (model, built))
+    fits = {name for name, module in mine.items() if isinstance(module, LayerFit)}  # they come with the state
+    mine = {name: module for name, module in mine.items() if name not in fits}
     for name in {**mine, **theirs}:
         if name not in mine or name not in theirs:
             if not isinstance(mine.get(name), DropPath):  # some blocks hold None in its place
@@ -96,6 +99,7 @@ def difference(model: nn.Module, built: nn.Module) -> str | None:
         elif part := _module_difference(mine[name], theirs[name]):
             return f"{name or 'the model'} ({part})"
     shapes, built_shapes = ({k: t.shape for k, t in each.state_dict().items()} for each in (model, built))
+    shapes = {key: shape for key, shape in shapes.items() if key.rpartition(".")[0] not in fits}
     return next((key for key in {**shapes, **built_shapes} if shapes.get(key) != built_shapes.get(key)), None)
 
 

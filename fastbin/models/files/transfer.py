@@ -9,8 +9,11 @@ from timm.models import adapt_input_conv, split_model_name_tag
 from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
+from fastbin.layers import quantize_layer, quantized_layers
+from fastbin.layers.modules import obstacle
 from fastbin.models.conversion.convert import quantize
 from fastbin.models.conversion.plan import configured_layers, named_heads
+from fastbin.models.conversion.probe import WEIGHTED
 from fastbin.models.factory import create_model
 from fastbin.models.files.labels import attach_metadata
 from fastbin.models.files.model_file import ModelFile, is_saved, read_model_file, restore
@@ -67,10 +70,50 @@ def _load_added_state(model: nn.Module, file: ModelFile, float_keys: set[str], w
                 for part in ("scale", "unit"):
                     saved.pop(f"{name.removesuffix('input_quantizer')}bypass.{part}", None)
         else:
-            dropped = [] if with_bits else ["bits"]
+            dropped = [] if with_bits else ["bits", "fixed_point_bits"]
         for key in dropped:
             saved.pop(f"{name}.{key}", None)
-    model.load_state_dict(saved, strict=False)
+    model.load_state_dict(saved | _fits(model, file, saved), strict=False)
+
+
+def _fits(model: nn.Module, file: ModelFile, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What calibration found, for the layers that have both the file's weights and its kinds of quantizer."""
+    by_layer: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in file.state.items():
+        layer, is_fit, part = key.rpartition(".fit.")
+        if is_fit:
+            by_layer.setdefault(layer, {})[part] = tensor
+    by_plain_name, fits = {_plain(name): name for name in by_layer}, {}
+    for name, layer in quantized_layers(model).items():
+        if (source := by_plain_name.get(_plain(name))) is None:
+            continue
+        roles = [role for role, child in layer.named_children() if isinstance(child, Quantizer)]
+        is_same = len(roles) == len(by_layer[source]["widths"]) and all(
+            f"{name}.{role}.signature" in saved for role in roles
+        )
+        if is_same and file.state[f"{source}.weight"].to(layer.weight).equal(layer.weight):
+            fits |= {f"{name}.fit.{part}": tensor for part, tensor in by_layer[source].items()}
+    return fits
+
+
+def _saved_scheme(file: ModelFile, model: nn.Module) -> Scheme:
+    """The file's scheme, without the overrides of a classifier that this model no longer has."""
+    plan, modules = file.plan, dict(model.named_modules())
+    gone = {name for name in plan.ends.get("last", ()) if not isinstance(modules.get(name), WEIGHTED)}
+    kept = {
+        pattern: other
+        for pattern, other in plan.scheme.overrides.items()
+        if any(plan.selects(pattern, name) for name in (plan.layers | plan.kept_float).keys() - gone)
+    }
+    return replace(plan.scheme, overrides=kept)
+
+
+def _quantize_as_saved(model: nn.Module, file: ModelFile) -> None:
+    """Convert by the file's scheme, and then the layers that had been quantized by hand."""
+    quantize(model, _saved_scheme(file, model))
+    for name, module in list(model.named_modules()):
+        if (wanted := file.plan.layers.get(name)) and obstacle(module) is None:
+            quantize_layer(module, wanted.weight, wanted.activation)
 
 
 def open_model(source: str | PathLike[str], scheme: str | Scheme | None = None, **arguments: Any) -> nn.Module:
@@ -91,14 +134,18 @@ def open_model(source: str | PathLike[str], scheme: str | Scheme | None = None, 
     changes = {key: value for key, value in arguments.items() if value not in (None, saved.get(key))}
     if file.architecture is None or file.kind != "trainable" or (scheme is None and not changes):
         return restore(file).train()  # or it says why the model cannot be rebuilt
-    wanted = file.plan.scheme if scheme is None else get_scheme(scheme)
+    wanted = None if scheme is None else get_scheme(scheme)
     arguments = saved | changes
     if changes.get("features_only") is False:
         arguments.pop("out_indices", None)
     model = replace(file.architecture, arguments=arguments).create()
     _load_float_state(model, file)  # first, since some quantizers start from the weights
     float_keys = set(model.state_dict())
-    _load_added_state(quantize(model, wanted), file, float_keys, with_bits=scheme is None)
+    if wanted is None:
+        _quantize_as_saved(model, file)
+    else:
+        quantize(model, wanted)
+    _load_added_state(model, file, float_keys, with_bits=scheme is None)
     stale = {"classes"} if "num_classes" in changes or changes.get("features_only") else set()
     attach_metadata(model, {key: value for key, value in file.metadata.items() if key not in stale})
     return model
