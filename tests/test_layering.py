@@ -6,8 +6,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LOWEST_FIRST = [
-    "errors", "kernels", "ops", "quantizers", "layers", "fusion", "schemes", "plugins", "models", "calibration",
-    "data", "objectives", "training", "figures", "tasks", "deploy", "loading", "recipes", "cli",
+    "errors", "caches", "kernels", "ops", "quantizers", "layers", "fusion", "schemes", "plugins", "models",
+    "calibration", "data", "objectives", "training", "figures", "tasks", "deploy", "loading", "recipes", "cli",
 ]  # fmt: skip
 
 
