@@ -136,7 +136,6 @@ class Runner:
         task, settings = worker.tasks.popleft(), self._settings
         names = {"section": task.section, "case": task.case, "contender": task.contender}
         method = {"run": self._run, "size": settings.size, "precision": settings.precision}
-        method |= {"tiles": os.path.basename(tiles)} if (tiles := os.getenv("FASTBIN_TILES")) else {}
         self.rows.append(append_row(settings.output / "timings.jsonl", names | fields | method))
         outcome = fields.get("error") or (f"{fields['median_ms']:g} ms" if "median_ms" in fields else "done")
         print(f"{task.name}: {outcome}", flush=True)

@@ -23,8 +23,8 @@ from fastbin.training.step import TrainStep
 
 LR = 1e-3
 CMIM_WEIGHT = 0.1
-_PEER_NAMES = {"model.": "net."}
-_SSQL_PEER_NAMES = {"model.": "encoder.backbone.", "projector.": "encoder.projector.", "method.": ""}
+_PEER_NAMES = {"model.global_pool.": "net.", "model.": "net.", "loss.": ""}
+_SSQL_PEER_NAMES = {"model.": "encoder.backbone.", "loss.projector.": "encoder.projector.", "loss.method.": ""}
 
 
 @dataclass(frozen=True)

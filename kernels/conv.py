@@ -10,7 +10,7 @@ from torch import Tensor
 from fastbin.kernels import layout
 from fastbin.kernels.launch import ceil_div, launch
 from fastbin.kernels.layout import allocate, or_empty, view
-from fastbin.kernels.moments import write_moments
+from fastbin.kernels.moments import tile_moments, write_moments
 from fastbin.kernels.tiles import forward_tiles
 from fastbin.kernels.window import (
     Window,
@@ -170,6 +170,12 @@ def prepare_filters(codes: Tensor, zero: Tensor | None, grid: Tensor | None, geo
     padding, corrections = codes.new_empty(PADDING_BYTES.value), codes.new_empty(outputs, dtype=torch.int32)
     launch(_zero_point_terms, (outputs,), matrix, grid, corrections, padding, window.depth, BLOCK=1024)
     return Filters(window, padding, corrections, matrix, zero)
+
+
+def moments_of(out: Tensor, weight_shape: list[int], geometry: list[int], may_merge: bool) -> Tensor:
+    """What `convolve_codes` gives beside `out`, for an output that another route has made."""
+    window, _ = plan_window(weight_shape, geometry, may_merge)
+    return tile_moments(out, forward_tiles(window, layout.matrix_shape(out)[0])["BLOCK_ROWS"])
 
 
 def convolve_codes(

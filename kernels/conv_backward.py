@@ -191,7 +191,7 @@ def weight_gradient(
     window, merged = plan_window(shape, geometry)
     rows, outputs = layout.matrix_shape(upstream)
     source = source.contiguous(memory_format=torch.channels_last)
-    tiles = weight_gradient_tiles(window, rows, upstream.element_size(), source.is_floating_point())
+    tiles = weight_gradient_tiles(window, upstream.element_size(), source.element_size())
     column_tiles = window.groups * ceil_div(window.outputs, tiles["BLOCK_COLUMNS"])
     programs = ceil_div(window.depth, tiles["BLOCK_DEPTH"]) * column_tiles
     # The pixels are split among programs, and their parts summed in a fixed order: no float atomics.
@@ -208,4 +208,4 @@ def weight_gradient(
     if merged > 1:
         blocks = filters.unflatten(3, (merged, -1)).unflatten(0, (window.groups, merged, -1))
         filters = blocks.diagonal(dim1=1, dim2=5).movedim(-1, 1).flatten(0, 2).contiguous()
-    return filters.permute(0, 3, 1, 2)
+    return filters.to(upstream.dtype).permute(0, 3, 1, 2)

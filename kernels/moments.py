@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastbin.kernels import layout
-from fastbin.kernels.launch import launch
+from fastbin.kernels.launch import ceil_div, launch, tile
 from fastbin.kernels.layout import view
 
 
@@ -86,6 +86,17 @@ def _merge_moments(
         tl.store(running_var + channel, old_variance + momentum * (variance * total / (total - 1) - old_variance))
         if channel == 0:
             tl.store(batches, tl.load(batches) + 1)
+
+
+def tile_moments(x: Tensor, block_rows: int) -> Tensor:
+    """The parts that a convolution with tiles of this many rows would have written for its output x."""
+    rows, channels = layout.matrix_shape(x)
+    row_tiles, block_channels = ceil_div(rows, block_rows), tile(channels, 8, 64)
+    moments = x.new_empty((3, channels, row_tiles), dtype=torch.float32)
+    programs = row_tiles * ceil_div(channels, block_channels)
+    blocks = {"BLOCK_ROWS": block_rows, "BLOCK_CHANNELS": block_channels, "num_warps": 8}
+    launch(_tile_moments, (programs,), moments, view(x), *layout.extent(x), **blocks)
+    return moments
 
 
 def batch_statistics(

@@ -1,8 +1,8 @@
-"""Tile sizes of the three convolution kernels: by rule, or from a table that `python -m bench.tune` measured."""
+"""Tile sizes of the three convolution kernels: a rule, and the variants of it that `auto` tries."""
 
-import json
-import os
-from pathlib import Path
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,27 +10,56 @@ from fastbin.kernels.launch import ceil_div, tile
 from fastbin.kernels.window import Window
 
 PROGRAMS_TO_FILL_A_CARD = 132  # an H100's multiprocessors
-TABLE_VARIABLE = "FASTBIN_TILES"
-
-measured: dict[str, dict[str, int]] = (
-    json.loads(Path(os.environ[TABLE_VARIABLE]).read_bytes()) if os.environ.get(TABLE_VARIABLE) else {}
-)
-"""Tiles by `problem_key`. They take the place of the rules."""
 
 
-def problem_key(kernel: str, window: Window, rows: int, item_bytes: int) -> str:
-    """Problems whose rows are within a factor of two share their tiles."""
-    shape = f"{window.groups}x{window.inputs}->{window.outputs} {window.height}x{window.width}/{window.stride_y}"
-    return f"{kernel} {shape} rows<={tile(rows, 1, 1 << 31)} {item_bytes}B"
+class Variant(NamedTuple):
+    """Factors on the rule's tile, and pipeline stages on top of its own."""
+
+    columns: float = 1
+    depth: float = 1
+    stages: int = 0
 
 
-def choose_tiles(
-    kernel: str, window: Window, rows: int, item_bytes: int, blocks: tuple[int, int, int], warps: int
-) -> dict[str, int]:
-    if measured and (key := problem_key(kernel, window, rows, item_bytes)) in measured:
-        return measured[key]
-    sizes = dict(zip(("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_DEPTH"), blocks, strict=True))
-    return {**sizes, "num_warps": warps, "num_stages": 2 if torch.version.hip else 3}
+VARIANTS = {
+    "triton": Variant(),
+    "triton, narrow tile": Variant(columns=0.5),
+    "triton, wide tile": Variant(columns=2),
+    "triton, long pipeline": Variant(stages=1),
+    "triton, small footprint": Variant(depth=0.5, stages=-1),
+}
+"""None changes a tile's rows, which give the shape of the partial sums that the forward kernel returns."""
+_variant = ContextVar("tile_variant", default="triton")
+
+
+class _NoNewTile(Exception):
+    pass
+
+
+def in_variant(name: str, launcher: Callable[..., Any], *arguments: Any) -> Any:
+    """The launcher's result with this variant's tiles, or None if they would be the rule's own."""
+    token = _variant.set(name)
+    try:
+        return launcher(*arguments)
+    except _NoNewTile:
+        return None
+    finally:
+        _variant.reset(token)
+
+
+def _varied(blocks: tuple[int, int, int], warps: int, all_columns: int) -> dict[str, int]:
+    (rows, columns, depth), variant = blocks, VARIANTS[_variant.get()]
+    columns = min(max(int(columns * variant.columns), 16), max(tile(all_columns, 16, 256), columns))
+    depth = max(int(depth * variant.depth), 32)
+    if variant != Variant() and not variant.stages and (rows, columns, depth) == blocks:
+        raise _NoNewTile
+    stages = (2 if torch.version.hip else 3) + variant.stages
+    return {
+        "BLOCK_ROWS": rows,
+        "BLOCK_COLUMNS": columns,
+        "BLOCK_DEPTH": depth,
+        "num_warps": warps,
+        "num_stages": stages,
+    }
 
 
 def _product_blocks(
@@ -52,19 +81,18 @@ def _product_warps(blocks: tuple[int, int, int]) -> int:
 
 def forward_tiles(window: Window, rows: int) -> dict[str, int]:
     blocks = _product_blocks(rows, window.outputs, window.groups, window.inputs, item_bytes=1, widest=128)
-    return choose_tiles("forward", window, rows, 1, blocks, _product_warps(blocks))
+    return _varied(blocks, _product_warps(blocks), window.outputs)
 
 
 def input_gradient_tiles(window: Window, rows: int, item_bytes: int, heavy: bool) -> dict[str, int]:
     """A `heavy` epilogue reads the input or transposes. It takes so many registers that a wide tile would run alone."""
     blocks = _product_blocks(rows, window.inputs, window.groups, window.outputs, item_bytes, 64 if heavy else 128)
-    kernel = "input gradient, smooth" if heavy else "input gradient"
-    return choose_tiles(kernel, window, rows, item_bytes, blocks, _product_warps(blocks))
+    return _varied(blocks, _product_warps(blocks), window.inputs)
 
 
-def weight_gradient_tiles(window: Window, rows: int, item_bytes: int, reads_input: bool) -> dict[str, int]:
+def weight_gradient_tiles(window: Window, item_bytes: int, source_bytes: int) -> dict[str, int]:
+    """A deep tile of float32 inputs would not fit the 99 KiB of shared memory that consumer cards have."""
     narrow = item_bytes < 4 and window.inputs % 16 == 0
-    block_depth = 128 if narrow and window.inputs % 128 == 0 else 64
+    block_depth = 128 if narrow and window.inputs % 128 == 0 and source_bytes < 4 else 64
     blocks = 64 if narrow else 32, tile(window.outputs, 16, 128 if narrow else 64), block_depth
-    kernel = "weight gradient, smooth" if reads_input else "weight gradient"
-    return choose_tiles(kernel, window, rows, item_bytes, blocks, warps=block_depth // 16)
+    return _varied(blocks, block_depth // 16, window.outputs)

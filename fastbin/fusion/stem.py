@@ -8,7 +8,7 @@ from fastbin.fusion.parts import ActivatingNorm, fusable_activation, is_fusable_
 from fastbin.fusion.unit import Flow, Unit
 from fastbin.layers.fusing import may_bypass
 from fastbin.layers.modules import QuantConv2d, conv_geometry
-from fastbin.ops.backend import compute_dtype, uses_kernels
+from fastbin.ops.backend import compute_dtype, uses_triton
 from fastbin.ops.norm import Stem
 
 _CHANNELS_OF_A_PIXEL = 4  # two such pixels fill the 16 bytes that tensor-core convolutions load at once
@@ -29,7 +29,7 @@ def run_pooled_stem(x: Tensor, unit: Unit, consumer: nn.Module | None) -> Flow:
     dtype = compute_dtype(conv.weight)
     weight = conv.effective_weight(dtype) if isinstance(conv, QuantConv2d) else conv.weight
     stem = Stem(x.to(compute_dtype(x)), weight.to(dtype), conv_geometry(conv, x))
-    images, weight, geometry = with_paired_pixels(stem) if uses_kernels(x) else stem
+    images, weight, geometry = with_paired_pixels(stem) if uses_triton(x) else stem
     output, kept = geometry.convolve(images, weight), Stem(images.detach(), weight.detach(), geometry)
     for quantizer in conv.quantizers if isinstance(conv, QuantConv2d) else ():
         quantizer.note_output(output)

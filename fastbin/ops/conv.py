@@ -10,14 +10,14 @@ from torch import Tensor
 
 from fastbin.ops import rules
 from fastbin.ops.accumulate import scaled_accumulators
-from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels
+from fastbin.ops.backend import dual_op, product_kernels, refuse_second_derivative
 from fastbin.ops.geometry import Geometry, in_layout, is_channels_last
 from fastbin.ops.quantize import Encoded, encode_backward, grid_gradient
 from fastbin.ops.rules import KEEPS_INPUT, LEARNED_COLUMN, SCALE
 from fastbin.ops.weights import QuantizedWeight, check_filter_length
 
 
-@dual_op("conv")
+@dual_op("conv", measured=True)
 def convolve_codes(
     codes: Tensor, scale: Tensor, grid: Tensor | None, weight_codes: Tensor, weight_scale: Tensor,
     weight_zero: Tensor | None, bias: Tensor | None, geometry: list[int], size: list[int], dtype: torch.dtype,
@@ -28,14 +28,13 @@ def convolve_codes(
     `grid` gives the input's zero point. Without it that is 0, and the codes are -1, 0 or 1. The parts are
     for `batch_statistics`, whose reference does without them.
     """
-    factor, unbiased_dtype = scale * weight_scale, dtype if bias is None else scale.dtype
-    out = scaled_accumulators(codes, grid, weight_codes, weight_zero, factor, Geometry(*geometry), unbiased_dtype)
+    out = scaled_accumulators(codes, grid, weight_codes, weight_zero, scale * weight_scale, Geometry(*geometry))
     if bias is not None:
         out += bias[:, None, None]
     return in_layout(out, dtype, channels_last), scale.new_empty(0)
 
 
-@dual_op("conv_backward")
+@dual_op("conv_backward", measured=True)
 def input_gradient(
     upstream: Tensor, weight: Tensor, kept: Tensor, grid: Tensor, rule: str, addend: Tensor | None,
     geometry: list[int], shape: list[int], dtype: torch.dtype, channels_last: bool, learns: bool,
@@ -44,10 +43,10 @@ def input_gradient(
     gradient = Geometry(*geometry).input_gradient(upstream, weight, shape)
     gradient, learned = encode_backward(False, gradient, kept, grid, rule, learns)
     gradient = in_layout(gradient, dtype, channels_last)
-    return gradient if addend is None else gradient.add_(addend), learned
+    return gradient if addend is None else in_layout(gradient + addend, dtype, channels_last), learned
 
 
-@dual_op("conv_backward")
+@dual_op("conv_backward", measured=True)
 def weight_gradient(
     upstream: Tensor, source: Tensor, grid: Tensor, rule: str, geometry: list[int], shape: list[int]
 ) -> Tensor:
@@ -55,9 +54,11 @@ def weight_gradient(
     columns = rules.columns(grid)
     codes = rules.quantize(source, columns, rule, False)[0] if source.is_floating_point() else source
     if rules.is_sign(rule):
-        return Geometry(*geometry).weight_gradient(upstream, codes.to(upstream.dtype), shape).mul_(grid[0, SCALE])
-    values = rules.dequantize_(codes.to(grid.dtype), columns)
-    return Geometry(*geometry).weight_gradient(upstream, values.to(upstream.dtype), shape)
+        gradient = Geometry(*geometry).weight_gradient(upstream, codes.to(upstream.dtype), shape) * grid[0, SCALE]
+    else:
+        values = (codes.to(grid.dtype) - columns.zero) * columns.scale
+        gradient = Geometry(*geometry).weight_gradient(upstream, values.to(upstream.dtype), shape)
+    return in_layout(gradient, upstream.dtype, channels_last=True)
 
 
 class Convolved(NamedTuple):
@@ -82,7 +83,7 @@ class _QuantizedConv(torch.autograd.Function):
         encoded: Encoded, weight: QuantizedWeight, options: _Options,
     ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
         rule, geometry = encoded.encoding.rule, options.geometry
-        ctx.kernels, ctx.rule, ctx.geometry = uses_kernels(x), rule, list(geometry)
+        ctx.kernels, ctx.rule, ctx.geometry = product_kernels(x), rule, list(geometry)
         ctx.input = list(x.shape), x.dtype, is_channels_last(x)
         out, moments = convolve_codes(
             ctx.kernels, encoded.codes, encoded.scale, grid if rules.has_zero_point(rule) else None,

@@ -36,13 +36,17 @@ class Geometry(NamedTuple):
         return [height // self.stride_y + 1, width // self.stride_x + 1]
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x = self.a_stride_wide(x, weight.shape) if torch.is_grad_enabled() else x
         return F.conv2d(self.evened(x), weight, bias, *self.options())
 
-    def input_gradient(self, upstream: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        if self._prefers_matmul(upstream, weight.shape):
+    def input_gradient(
+        self, upstream: Tensor, weight: Tensor, shape: Sequence[int], as_convolution: bool = False
+    ) -> Tensor:
+        """The gradient of an input of this shape."""
+        if self.is_matmul(weight.shape) and not as_convolution:
             return (upstream.movedim(1, -1) @ weight.flatten(1)).movedim(-1, 1)
         if self.is_linear(upstream, weight.shape):
-            pixels = self.input_gradient(upstream.transpose(0, 2), weight, (1, shape[1], shape[0], 1))
+            pixels = self.input_gradient(upstream.transpose(0, 2), weight, (1, shape[1], shape[0], 1), True)
             return pixels.transpose(0, 2)
         top, left, bottom, right = self._uneven_padding()
         padded = (shape[0], shape[1], shape[2] + top + bottom, shape[3] + left + right)
@@ -51,13 +55,26 @@ class Geometry(NamedTuple):
         gradient = self._backward(upstream, x, weight, 0)
         return F.pad(gradient, (-left, -right, -top, -bottom)) if top + left + bottom + right else gradient
 
-    def weight_gradient(self, upstream: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:
-        if self._prefers_matmul(upstream, shape):
+    def weight_gradient(
+        self, upstream: Tensor, x: Tensor, shape: Sequence[int], as_convolution: bool = False
+    ) -> Tensor:
+        """The gradient of weights of this shape. The 1x1 case is a matmul, unless `as_convolution`."""
+        if self.is_matmul(shape) and not as_convolution:
             return (upstream.movedim(1, -1).flatten(0, 2).T @ x.movedim(1, -1).flatten(0, 2))[:, :, None, None]
         if self.is_linear(upstream, shape):
             upstream, x = upstream.transpose(0, 2), x.transpose(0, 2)
         weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-        return self._backward(upstream, self.evened(x), weight, 1)
+        return self._backward(upstream, self.evened(self.a_stride_wide(x, shape)), weight, 1)
+
+    def a_stride_wide(self, x: Tensor, weight_shape: Sequence[int]) -> Tensor:
+        """x with some of its padding spelt out, if it is narrower than the stride.
+
+        For such an input, oneDNN's bfloat16 weight gradient leaves the taps that see only padding uninitialised.
+        """
+        if x.shape[-1] >= self.stride_x or not x.is_cpu:
+            return x
+        keeps_width = 0 < self.left + self.right <= self.dilation_x * (weight_shape[3] - 1)
+        return F.pad(x, (0, self.stride_x - x.shape[-1])) if keeps_width else x
 
     def is_matmul(self, weight_shape: Sequence[int]) -> bool:
         return weight_shape[2] * weight_shape[3] == 1 and self == _POINTWISE
@@ -65,11 +82,6 @@ class Geometry(NamedTuple):
     def is_linear(self, x: Tensor, weight_shape: Sequence[int]) -> bool:
         """Such a layer's rows go several times faster as the pixels of one image."""
         return x.shape[0] > 1 and x.shape[2:].numel() == 1 and self.is_matmul(weight_shape)
-
-    def _prefers_matmul(self, upstream: Tensor, weight_shape: Sequence[int]) -> bool:
-        """In float32, a CPU's matmul is MKL's, which on AMD's chips is half as fast as oneDNN's convolution."""
-        is_slow = upstream.is_cpu and upstream.dtype == torch.float32 and upstream.numel() >= 64 * upstream.shape[1]
-        return self.is_matmul(weight_shape) and not is_slow
 
     def _backward(self, upstream: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
         stride, padding, dilation, groups = self.options()

@@ -53,7 +53,7 @@ def unit_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """`run_unit` with its records spelt out, as an operator's schema needs. What is not asked for is empty."""
     out, _ = convolve_codes(
-        False, codes, scale, grid, weight_codes, weight_scale, weight_zero, bias,
+        uses_kernels(scale), codes, scale, grid, weight_codes, weight_scale, weight_zero, bias,
         geometry, size, dtype, channels_last, False,
     )  # fmt: skip
     if statistics is None or norm_weight is None or norm_bias is None:

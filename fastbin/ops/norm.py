@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbin.errors import FastbinError
-from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
+from fastbin.ops.backend import AUTO, dual_op, refuse_second_derivative, uses_kernels, widened
 from fastbin.ops.bits import apply_mask, compare, pack_mask
 from fastbin.ops.geometry import Geometry
 from fastbin.ops.pool import pool_extremes, unpool
@@ -148,8 +148,9 @@ class _Normalize(torch.autograd.Function):
         ctx.has_shortcut, ctx.stem_geometry = shortcut is not None, stem and stem.geometry
         for_stem: tuple[Tensor, ...] = ()
         if stem is not None:
-            x, winners = pool_extremes(ctx.kernels, x, weight)
-            for_stem = winners, stem.images, stem.weight
+            dense, (x, winners) = x, pool_extremes(ctx.kernels, x, weight)
+            # A CPU has memory to spare, and no time to run the convolution again.
+            for_stem = (winners, dense) if ctx.kernels == AUTO and x.is_cpu else (winners, stem.images, stem.weight)
         grid, rule, observe = (None, "", False) if encoding is None else encoding
         # If the next layer keeps the output anyway, the reference reads the clamp off it: packing bits is slow.
         exact = options.low in _EXACT_BOUNDS and options.high in _EXACT_BOUNDS
@@ -180,8 +181,8 @@ class _Normalize(torch.autograd.Function):
             ctx.from_batch and not is_stem, ctx.has_shortcut and not unchanged,
         )  # fmt: skip
         if is_stem:
-            winners, images, stem_weight = for_stem
-            dense = ctx.stem_geometry.convolve(images, stem_weight)
+            winners, *kept = for_stem
+            dense = kept[0] if len(kept) == 1 else ctx.stem_geometry.convolve(*kept)
             gradient = unpool(
                 ctx.kernels, gradient, winners, dense, statistics, weight, sums if ctx.from_batch else None
             )

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import fastbin
-from fastbin.fusion.stem import run_stem
-from fastbin.fusion.unit import Flow, convolve, finish
+from fastbin.fusion.unit import Flow, Shortcut, Unit
+from fastbin.fusion.walk import run_block
 from fastbin.layers import RPReLU
 from fastbin.ops.quantize import fake_quantize
 from fastbin.ops.rules import make_grid
@@ -50,9 +50,9 @@ def unit(scheme, channels, size, activation, gated=False, batch=32, **options):
     """A unit with a shortcut around it, which emits codes for another like it."""
     conv, norm = layer(scheme, channels, channels, 3, padding=1, **options), nn.BatchNorm2d(channels)
     with torch.autocast("cpu", torch.bfloat16):
-        convolved = convolve(Flow(images(channels, size, batch)), conv, norm, for_shortcut=True)
         gate = torch.ones(channels, requires_grad=True) if gated else None
-        backward(finish(convolved, norm, activation, shortcut=convolved.input, gate=gate, consumer=conv).value)
+        own = Unit(conv, norm, activation, Shortcut("unit", gate=gate))
+        backward(run_block(Flow(images(channels, size, batch)), [own], [Unit(conv, norm)]).value)
 
 
 def alone(scheme, inputs, outputs, window, size, batch=32, **options):
@@ -67,7 +67,8 @@ def every_kernel():
     backward(fake_quantize(images(64, 8), make_grid(torch.ones(64)), "sign_rbnn"))
     stem = nn.Conv2d(3, 64, 7, 2, 3, bias=False).to(memory_format=torch.channels_last)
     with torch.autocast("cpu", torch.bfloat16):
-        backward(run_stem(images(3, 16, 2), stem, nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1), None).value)
+        pooled = Unit(stem, nn.BatchNorm2d(64), nn.ReLU(), after=[nn.MaxPool2d(3, 2, 1)])
+        backward(run_block(Flow(images(3, 16, 2)), [pooled]).value)
 
 
 def other_shipped_tiles():
@@ -96,6 +97,18 @@ def contiguous_layers():
         conv = layer(scheme, 128, 128, 3, padding=1).to(memory_format=torch.contiguous_format)
         with torch.autocast("cpu", torch.bfloat16):
             backward(conv(images(128, 28).contiguous()))
+
+
+def float32_inputs_under_bfloat16():
+    """As after a LayerNorm, whose output CUDA's autocast makes float32."""
+    for scheme in ("lsq-w4a4", "irnet"):
+        with torch.autocast("cpu", torch.bfloat16):
+            backward(layer(scheme, 384, 1536, 1)(images(384, 14, dtype=torch.float32)))
+
+
+def widest_tiles():
+    unit("irnet", 128, 28, nn.Hardtanh())
+    alone("w4a4", 256, 512, 1, 14)
 
 
 def odd_shapes_in_float32():
@@ -129,6 +142,13 @@ def test_every_kernel_compiles_to_tensor_cores_and_wide_loads(target):
     kernels = compile_launches(every_kernel, target)
     assert {kernel.name for kernel in kernels} == KERNELS
     check_products(kernels, target)
+    assert spills(kernels) == []
+
+
+@pytest.mark.parametrize("workload", [float32_inputs_under_bfloat16, widest_tiles])
+def test_the_products_fit_a_consumer_card(workload):
+    kernels = compile_launches(workload, "sm_89")  # which holds each to the card's shared memory
+    check_products(kernels, "sm_80")
     assert spills(kernels) == []
 
 

@@ -37,7 +37,7 @@ def test_paired_pixels_give_the_same_convolution(channels, window, padding, size
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(walk, "repays_fusing", lambda tensor: True)
-    monkeypatch.setattr(stem, "uses_kernels", lambda tensor: True)
+    monkeypatch.setattr(stem, "uses_triton", lambda tensor: True)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

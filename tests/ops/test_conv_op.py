@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fastbin.errors import FastbinError
-from fastbin.ops import accumulate, rules
+from fastbin.ops import routes, rules
 from fastbin.ops.backend import use_backend
 from fastbin.ops.conv import quantized_conv2d
 from fastbin.ops.geometry import Geometry
@@ -61,11 +61,10 @@ def accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device)
 
 @pytest.fixture(params=["kernels", "int8 convolution", "int8 matmul", "float reference"])
 def arithmetic(request, monkeypatch):
-    if request.param == "int8 convolution":
-        monkeypatch.setattr(accumulate, "_PIXELS_TO_REPAY_PACKING", 0)
-    if request.param == "float reference":
-        monkeypatch.setattr(accumulate, "_has_integer_products", lambda: False)
-    with use_backend("triton" if request.param == "kernels" else "torch"):
+    """A route that does not cover a case hands it on to the next."""
+    monkeypatch.setattr(routes, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(routes, "run_fastest", lambda choices, _, __, given: choices.run(request.param, given))
+    with use_backend({"kernels": "triton", "float reference": "torch"}.get(request.param, "auto")):
         yield
 
 
