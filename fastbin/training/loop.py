@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 from uuid import uuid4
@@ -16,9 +16,11 @@ from fastbin.errors import FastbinError
 from fastbin.layers import quantized_layers
 from fastbin.models import Diagnostics
 from fastbin.models.files.model_file import IMAGE_RECORD
+from fastbin.models.files.released import keep_float_as_saved
 from fastbin.objectives import ranks
 from fastbin.objectives.base import Objective
-from fastbin.ops.backend import use_backend
+from fastbin.ops import choices
+from fastbin.ops.backend import use_backend, without_tf32
 from fastbin.training.checkpoint import read_checkpoint, restore, write_checkpoint
 from fastbin.training.config import TrainConfig
 from fastbin.training.curves import draw_curves
@@ -33,7 +35,7 @@ from fastbin.training.folder import (
 )
 from fastbin.training.log import Log, check_trackers, described
 from fastbin.training.optimizers import lr_factor, set_lr
-from fastbin.training.processes import create_accelerator, highest, on_main, reseed, say
+from fastbin.training.processes import create_accelerator, highest, on_main, reseed, say, share_routes
 from fastbin.training.signals import Stopped, StopRequest
 from fastbin.training.step import TrainStep, batch_length
 from fastbin.training.window import Window
@@ -87,12 +89,20 @@ class _Run:
     ) -> None:
         self.config, self.objective, self.batches, self.metadata = config, objective, batches, metadata
         self.device = accelerator.device
+        self.folder = on_main(lambda: resources.enter_context(claim_folder(self.config)))
+        path = self.folder / CHECKPOINT
+        saved = on_main(lambda: read_checkpoint(path) if path.exists() else None)
+        if saved is not None:
+            keep_float_as_saved(objective, saved["objective"])
+            choices.adopt(saved["position"].get("routes", {}))
+            if config.precision == "auto" and self.device.type == "cpu" and not saved["position"].get("autocast"):
+                config = replace(config, precision="fp32")  # a run keeps its precision on a CPU that has another
         self.train_step = TrainStep(objective, batches.prepare, config, self.device, accelerator)
+        self.shared_routes = 0
         self.steps = config.epochs * len(batches)
         self.last_step = self.steps if config.max_steps is None else min(self.steps, config.max_steps)
-        self.folder = on_main(lambda: resources.enter_context(claim_folder(config)))
         self.saved_step: int | None = None
-        position = self._restore()
+        position = self._restore(saved)
         self.step: int = position["step"]
         self.run_id: str = position["run_id"]
         self.started = time.monotonic() - position["seconds"]
@@ -106,7 +116,7 @@ class _Run:
             f"{str(self.train_step.dtype).removeprefix('torch.')}."
         )
         if accelerator.is_main_process:
-            log = Log(config, self.folder, self.run_id, self.step, self.steps, position["log_size"])
+            log = Log(self.config, self.folder, self.run_id, self.step, self.steps, position["log_size"])
             self.log = resources.enter_context(closing(log))
 
     def train(self, evaluate: Evaluate) -> None:
@@ -179,7 +189,10 @@ class _Run:
     def _obey(self, stop: StopRequest) -> None:
         """Checkpoint if it is time, and exit if any rank was told to."""
         overdue = time.monotonic() - self.saved_at >= 60 * self.config.checkpoint_minutes
-        signal, overdue_anywhere = highest(stop.signal, overdue)
+        signal, overdue_anywhere, new_routes = highest(stop.signal, overdue, choices.count() > self.shared_routes)
+        if new_routes:
+            share_routes()
+            self.shared_routes = choices.count()
         if signal or overdue_anywhere:
             self._checkpoint()
         if signal:
@@ -219,7 +232,7 @@ class _Run:
             self.train_step.graph.make_room()
         reseed(self.device, self.config.seed)
         self.objective.eval()
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32():
             metrics = evaluate()
         self.objective.train()
         if skipped := len(getattr(self.batches, "skipped", ())):
@@ -247,13 +260,13 @@ class _Run:
             "log_size": self.log.size_to_keep(),
             "data": self._data_size(),
             "metadata": dict(self.metadata),
+            "routes": choices.snapshot(),
+            "autocast": self.train_step.dtype != torch.float32,
         }
         write_checkpoint(self.folder / CHECKPOINT, self.train_step, position)
         (self.folder / RESULT).unlink(missing_ok=True)  # left by --max-steps, and now out of date
 
-    def _restore(self) -> dict[str, Any]:
-        path = self.folder / CHECKPOINT
-        content = on_main(lambda: read_checkpoint(path) if path.exists() else None)
+    def _restore(self, content: dict[str, Any] | None) -> dict[str, Any]:
         if content is None:
             if self.config.resume:
                 say(f"{self.folder} has no checkpoint yet: starting from the first step.")

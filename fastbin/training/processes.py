@@ -19,8 +19,10 @@ from tqdm import tqdm
 from fastbin.errors import FastbinError
 from fastbin.objectives import ranks
 from fastbin.objectives.base import Objective
+from fastbin.ops import choices
 from fastbin.quantizers import RunningRange
 from fastbin.training.config import TrainConfig
+from fastbin.training.host import share_cores
 
 Result = TypeVar("Result")
 
@@ -32,6 +34,8 @@ def create_accelerator(find_unused_parameters: bool = False, **options: Any) -> 
     # Without cpu=True, the processes that torchrun starts on a CPU would each train alone. Autocast
     # belongs to TrainStep, which also works with no Accelerator.
     cpu = not torch.accelerator.is_available()
+    if cpu:
+        share_cores()
     return Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[ddp], **options)
 
 
@@ -75,6 +79,12 @@ def highest(*values: int) -> list[int]:
     shared = torch.tensor(values, dtype=torch.int64)
     dist.all_reduce(shared, dist.ReduceOp.MAX, group=_host_group())
     return shared.tolist()
+
+
+def share_routes() -> None:
+    """Put the same routes in force on all ranks: for each problem, that of the first rank which has met it."""
+    for saved in reversed(ranks.gather_objects(choices.snapshot())):
+        choices.adopt(saved)
 
 
 def distribute(objective: Objective, config: TrainConfig, accelerator: Accelerator) -> nn.Module:

@@ -16,6 +16,7 @@ from fastbin.models import regularization
 from fastbin.objectives.base import Objective, Scalars
 from fastbin.training.config import Precision, TrainConfig
 from fastbin.training.graph import GraphedStep
+from fastbin.training.host import has_bfloat16, keep_freed_memory, sound_bfloat16
 from fastbin.training.optimizers import create_optimizer, trained_parameters
 from fastbin.training.processes import average_statistics, distribute
 
@@ -53,12 +54,15 @@ class TrainStep:
         self._recomputes = any(getattr(part, "grad_checkpointing", False) for part in objective.modules())
         self._penalises = regularization(objective.model) is not None
         self._halted = torch.zeros((), dtype=torch.bool, device=device)
+        self._guard = sound_bfloat16 if device.type == "cpu" and self.dtype != torch.float32 else nullcontext
         self._names: list[str] = []
         self.graph: GraphedStep | None = None
+        if device.type == "cpu":
+            keep_freed_memory()
         if device.type == "cuda" and objective.capturable:
             torch.backends.cudnn.benchmark = True
             if config.cuda_graph and self._module is objective:
-                self.graph = GraphedStep(self._run, device)
+                self.graph = GraphedStep(self._run, device, forget=self.optimizer.zero_grad)
 
     def __call__(self, batch: Batch, eager: bool = False) -> Scalars:
         """Returns "loss", "grad_norm", "halted" and the objective's scalars. Hooks need an `eager` step."""
@@ -109,7 +113,7 @@ class TrainStep:
         parts = self.parts(batch)
         no_sync = getattr(self._module, "no_sync", nullcontext)
         for number, (part, share) in enumerate(parts, start=1):
-            with nullcontext() if number == len(parts) else no_sync():
+            with nullcontext() if number == len(parts) else no_sync(), self._guard():
                 loss, scalars = self.loss(part, self._module)
                 self.scaler.scale(loss if share == 1 else loss * share).backward()
             for name, value in {"loss": loss, **scalars}.items():
@@ -149,7 +153,11 @@ def _explaining_batch_norm() -> Iterator[None]:
 
 
 def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    """The dtype of the products: as asked, else the launcher's, else bfloat16 where the hardware has it."""
+    on_gpu = device.type == "cuda"
+    has_bf16 = (
+        torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else device.type == "cpu" and has_bfloat16()
+    )
     if precision != "auto":
         return _DTYPES[precision]
     # "no" is also what the launcher passes when it was told nothing.

@@ -92,6 +92,7 @@ def emulate(monkeypatch, free_bytes):
         "graph": _capture,
         "Stream": Mock(),
         "current_stream": Mock(),
+        "set_stream": Mock(),
         "stream": nullcontext,
         "mem_get_info": lambda device: (free_bytes, 100),
         "memory_reserved": lambda device: 100 - free_bytes,

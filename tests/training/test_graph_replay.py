@@ -1,5 +1,9 @@
 """Replay against eager steps: for real on a GPU, and by emulation of a graph's rules on a CPU."""
 
+import gc
+import weakref
+from unittest.mock import Mock
+
 import pytest
 import timm
 import torch
@@ -43,7 +47,7 @@ def trajectory(device, graphed, build=toy_model, **settings):
     batches, objective = ToyBatches(device=device), ToyObjective(build(config.scheme))
     step = TrainStep(objective, batches.prepare, config, device)
     if graphed and device == CPU:
-        step.graph = GraphedStep(step._run, device)
+        step.graph = GraphedStep(step._run, device, step.optimizer.zero_grad)
     torch.backends.cudnn.benchmark = False
     scalars = []
     for epoch in range(EPOCHS):
@@ -127,3 +131,26 @@ def test_the_emulation_freezes_python_values_and_refuses_reads(monkeypatch):
         step = GraphedStep(function, CPU)
         with pytest.raises(AssertionError, match="cannot be captured"):
             [step({"x": torch.ones(())}) for _ in range(6)]
+
+
+def test_a_finished_step_frees_its_graph_without_a_collection(monkeypatch):
+    emulate(monkeypatch, free_bytes=90)
+    step = TrainStep(ToyObjective(toy_model("float")), ToyBatches().prepare, ToyConfig(), CPU)
+    step.graph = GraphedStep(step._run, CPU, step.optimizer.zero_grad)
+    graph = weakref.ref(step.graph)
+    gc.disable()
+    try:
+        del step
+        assert graph() is None
+    finally:
+        gc.enable()
+
+
+def test_a_failed_capture_is_named_and_the_run_goes_on(monkeypatch):
+    emulate(monkeypatch, free_bytes=90)
+    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=RuntimeError("operation not permitted")))
+    step = GraphedStep(lambda batch: 2 * batch["x"], CPU, forget := Mock())
+    with pytest.warns(UserWarning, match="operation not permitted") as caught:
+        results = [step({"x": torch.tensor(number)}).item() for number in range(WARMUP_STEPS + 3)]
+    assert results == [2 * number for number in range(WARMUP_STEPS + 3)]
+    assert len(caught) == forget.call_count == 1

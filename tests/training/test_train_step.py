@@ -97,7 +97,10 @@ def test_auto_precision_follows_the_launcher_then_the_device(monkeypatch):
     assert autocast_dtype("auto", gpu) == torch.float32
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
     assert autocast_dtype("auto", gpu) == torch.bfloat16
-    assert autocast_dtype("auto", CPU) == autocast_dtype("fp32", gpu) == torch.float32
+    assert autocast_dtype("fp32", gpu) == torch.float32
+    for has_it, expected in ((False, torch.float32), (True, torch.bfloat16)):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda has_it=has_it: {"avx512_bf16": has_it})
+        assert autocast_dtype("auto", CPU) == expected
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
     assert autocast_dtype("auto", gpu) == torch.float16
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
