@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 import tyro
 
+from fastbin.cli.check import check
 from fastbin.cli.classify import evaluate, predict
 from fastbin.cli.listing import list_names
 from fastbin.cli.model_files import export, summary
@@ -30,6 +31,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate,
     "predict": predict,
     "export": export,
+    "check": check,
     "list": list_names,
     "plot": plot,  # its line in --help: the figures have a parser of their own
 }
