@@ -52,8 +52,8 @@ class RecuInput(SignInput):
         super().__init__(spec, channels, surrogate)
 
     def for_backward(self, prepared: Tensor) -> Tensor:
-        if not prepared.requires_grad:
-            return prepared
+        if not prepared.requires_grad or prepared[:1].numel() < 2:
+            return super().for_backward(prepared)
         variance = prepared.var((1, 2, 3) if prepared.dim() == 4 else -1, keepdim=True)
         return super().for_backward(prepared / (variance + _EPSILON).sqrt())
 
