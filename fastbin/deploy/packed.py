@@ -195,18 +195,16 @@ def _install_input(model: nn.Module, name: str, quantizer: InputQuantizer, state
             {key: _take(state, f"{name}.state.{key}", t.shape, t.dtype) for key, t in own.items()}
         )
     owner = model.get_submodule(name.rpartition(".")[0])
-    feeds_codes = _has_codes(owner) and name.endswith("input_quantizer")
+    is_layers = isinstance(owner, QuantLayer) and owner.input_quantizer is quantizer
     if quantizer.has_own_forward:
-        if feeds_codes:
+        if is_layers:
             owner.input_quantizer, owner.input_rule = None, quantizer  # type: ignore[assignment]
         return
     rows, columns = (own_grid := quantizer.grid()).shape
-    if feeds_codes and len(state.get(f"{name}.grid", ())) > 1:  # calibration gives each channel a scale
+    if is_layers and _has_codes(owner) and len(state.get(f"{name}.grid", ())) > 1:  # calibration gives each channel a scale
         rows = owner.latent_weight().shape[1] * getattr(owner, "groups", 1)  # type: ignore[operator]
     grid = _take(state, f"{name}.grid", (rows, columns), own_grid.dtype)
-    frozen = FrozenInput(quantizer, _take_bits(state, f"{name}.bits"), grid)
-    if feeds_codes or quantizer.offset() is None:  # engines add an offset only after a product of codes
-        model.set_submodule(name, frozen)
+    model.set_submodule(name, FrozenInput(quantizer, _take_bits(state, f"{name}.bits"), grid))
 
 
 def _install_weight(name: str, layer: QuantLayer, state: dict[str, Tensor]) -> None:

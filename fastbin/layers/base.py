@@ -212,7 +212,7 @@ class QuantLayer(nn.Module):
         if quantizer is None:
             return self.prepare(x)
         if quantizer.has_own_forward and not quantizer.enabled:  # which its `forward` need not look at
-            quantizer.watch(x)
+            quantizer.pass_by(x)
             return x
         return quantizer(x)
 

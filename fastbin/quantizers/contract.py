@@ -1,5 +1,7 @@
 """Refusing a quantizer whose integer product would differ from the values that it defines."""
 
+from inspect import signature
+
 import torch
 from torch import Tensor
 
@@ -21,10 +23,16 @@ def _check_codes(name: str, codes: Tensor, bits: int, signed: bool) -> None:
         raise FastbinError(f"{name}.codes must give {wanted} at {bits} bit{'s' * (bits > 1)}. {_WAY_OUT}")
 
 
+def _check_shape(name: str, result: object, given: Tensor) -> None:
+    if not isinstance(result, Tensor) or result.shape != given.shape:
+        raise FastbinError(f"{name}.forward must return a tensor in the shape of the one that it is given.")
+
+
 def check_input_quantizer(quantizer: InputQuantizer, x: Tensor) -> None:
     """Try a new quantizer on x, of shape [N, its channels, H, W]."""
     name = type(quantizer).__name__
     if quantizer.has_own_forward:
+        _check_shape(name, quantizer(x), x)
         return
     if isinstance(quantizer, CodedInput):
         _check_codes(name, quantizer.codes(x), quantizer.spec.bits, quantizer.signed)
@@ -46,6 +54,10 @@ def check_weight_quantizer(quantizer: WeightQuantizer, weight: Tensor) -> None:
     """Try a new quantizer on the weights that it was made for."""
     name = type(quantizer).__name__
     if quantizer.has_own_forward:
+        if len(signature(quantizer.forward).parameters) < 2:
+            raise FastbinError(f"{name}.forward must take the weights and a dtype.")
+        quantized = quantizer(weight, weight.dtype)
+        _check_shape(name, getattr(quantized, "value", quantized), weight)
         return
     if isinstance(quantizer, CodedWeight):
         parts = quantizer.codes(weight)

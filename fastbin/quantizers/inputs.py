@@ -102,6 +102,9 @@ class InputQuantizer(Quantizer):
     def watch(self, x: Tensor) -> None:
         """Take note of an input that passes unquantized."""
 
+    def pass_by(self, x: Tensor) -> None:
+        """`watch`, in place of a call to a `forward` of its own while it is off."""
+
     def encode(self, prepared: Tensor) -> Encoded:
         """The int8 codes of a prepared input."""
         encoded = encode_tensor(prepared, self.encoding(prepared))

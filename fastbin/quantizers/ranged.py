@@ -102,7 +102,12 @@ class RangedInput(InputQuantizer):
         self.range.update(observed, elements)
 
     def watch(self, x: Tensor) -> None:
-        self.range.watch(x)
+        if self.range.mode == "observe":
+            self.range.watch(self.prepare(x))
+
+    def pass_by(self, x: Tensor) -> None:
+        if self.range.mode == "observe":
+            self(x)  # it alone knows what it would have quantized
 
     def values_of(self, prepared: Tensor) -> Tensor:
         if not self.range.is_missing or prepared.numel() == 0:

@@ -28,6 +28,7 @@ from fastbin.quantizers import (
     WeightQuantizer,
     with_gradient_of,
 )
+from fastbin.quantizers.minmax import MinMaxInput
 from fastbin.quantizers.registry import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
 from fastbin.quantizers.surrogates import SURROGATES
 from fastbin.schemes.names import SCHEMES
@@ -205,8 +206,8 @@ def scheme_with(**classes):
         {"activation": Shifted},
         {"activation": Unsigned},
         {"activation": Unsigned, "weight": None},
-        {"weight": PowersOfTwo},
-        {"weight": Doubled, "activation": Tanh},
+        {"weight": PowersOfTwo, "activation": Tanh},
+        {"weight": Doubled},
     ],
     ids=lambda classes: "-".join(getattr(kind, "__name__", "float") for kind in classes.values()),
 )
@@ -224,7 +225,7 @@ def test_overridden_methods_are_honoured_in_training_and_in_files(classes):
     with diagnostics.watch():
         model(images)
     assert 0 < diagnostics.read()["sign_balance"] < 1
-    with_onnx = classes in ({"activation": Tanh}, {"activation": Unsigned, "weight": None}, {"weight": PowersOfTwo})
+    with_onnx = classes.get("activation") is Tanh or classes == {"activation": Unsigned, "weight": None}
     assert_files_agree(model, net, images, ("safetensors", "onnx") if with_onnx else ("safetensors",))
 
 
@@ -244,6 +245,18 @@ def test_the_methods_that_ship_as_extensions_save_load_and_export(name):
     images = torch.randn(8, 3, 8, 8)
     model = trained(name, images)
     assert_files_agree(model, net, images, ("safetensors", "onnx") if name == "adabin" else ("safetensors",))
+
+
+@pytest.mark.parametrize(
+    "members",
+    [{"prepare": lambda self, x: 5 * x}, {"forward": lambda self, x: MinMaxInput.forward(self, 5 * x) / 5}],
+    ids=["prepare", "forward"],
+)
+def test_calibration_takes_the_range_of_what_is_quantized(members):
+    fastbin.register_quantizer("mine", _kind(MinMaxInput, **members))
+    layer, x = QuantConv2d(3, 2, 1, activation=QuantizerSpec("mine", 8)), torch.randn(2, 3, 4, 4)
+    fastbin.calibrate(layer, [x])
+    assert_close(layer.input_quantizer.range.state[0, :2], 5 * torch.stack(x.aminmax()))
 
 
 def test_a_hook_on_a_quantizer_is_called():
@@ -290,6 +303,8 @@ def _off_by_half(self, weight, dtype):
         (_kind(InputQuantizer, grid=lambda self: make_grid(torch.ones(1, requires_grad=True))), "no gradient"),
         (_kind(CodedWeight, codes=lambda self, w: Codes(w.tanh())), "must give -1 and 1"),
         (_kind(CodedWeight, codes=lambda self, w: Codes(w.sign(), w.abs().mean(0))), "one a filter"),
+        (_kind(InputQuantizer, forward=lambda self, x: x.sign().mean()), "in the shape of"),
+        (_kind(WeightQuantizer, forward=lambda self, weight: weight), "the weights and a dtype"),
         (_kind(SignWeight, quantize=_off_by_half), "are not scale"),
     ],
 )
