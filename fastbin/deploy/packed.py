@@ -201,7 +201,7 @@ def _install_input(model: nn.Module, name: str, quantizer: InputQuantizer, state
             owner.input_quantizer, owner.input_rule = None, quantizer  # type: ignore[assignment]
         return
     rows, columns = (own_grid := quantizer.grid()).shape
-    if is_layers and _has_codes(owner) and len(state.get(f"{name}.grid", ())) > 1:  # calibration gives each channel a scale
+    if is_layers and _has_codes(owner) and len(state.get(f"{name}.grid", ())) > 1:  # a fit has a scale per channel
         rows = owner.latent_weight().shape[1] * getattr(owner, "groups", 1)  # type: ignore[operator]
     grid = _take(state, f"{name}.grid", (rows, columns), own_grid.dtype)
     model.set_submodule(name, FrozenInput(quantizer, _take_bits(state, f"{name}.bits"), grid))

@@ -79,7 +79,8 @@ class ShiftedSignInput(InputQuantizer):
         super().__init__(spec, channels, standardize)
         self.shift = nn.Parameter(torch.zeros(channels))
         # The kernels shift under the polynomial surrogate alone. Under any other, `prepare` does.
-        self.rule, self.own_sign = ("sign_shifted", None) if surrogate == "poly" else ("sign_identity", Sign(surrogate))
+        self.own_sign = None if surrogate == "poly" else Sign(surrogate)
+        self.rule = "sign_shifted" if self.own_sign is None else "sign_identity"
 
     @property
     def has_own_prepare(self) -> bool:

@@ -32,7 +32,7 @@ def register_scheme(name: str | Scheme, scheme: Scheme | None = None) -> Scheme:
     Call it as `register_scheme(name, scheme)`, or as `register_scheme(scheme)` for the scheme's own name.
     """
     if isinstance(name, Scheme):
-        name, scheme = name.name, name
+        return register_scheme(name.name, name)
     if not isinstance(scheme, Scheme):
         raise FastbinError(f"register_scheme takes a Scheme, not {scheme!r}.")
     name = str(name).strip().lower()
