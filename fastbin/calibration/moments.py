@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from fastbin.ops.accumulate import _has_integer_products
 from fastbin.ops.geometry import Geometry
+from fastbin.ops.int8_products import are_exact_on_this_cpu
 
 _ROWS_AT_ONCE = 4096
 
@@ -85,7 +85,7 @@ class Moments:
         self._waiting = []
         for a, t in zip(inputs.split(2 * _ROWS_AT_ONCE, 1), targets.split(2 * _ROWS_AT_ONCE, 1), strict=True):
             floats = a.float()
-            is_exact = a.dtype == torch.int8 and a.is_cpu and len(a) == 1 and a.shape[2] > 1 and _has_integer_products()
+            is_exact = a.dtype == torch.int8 and a.is_cpu and len(a) == 1 and a.shape[2] > 1 and are_exact_on_this_cpu()
             gram = torch._int_mm(a[0].T, a[0])[None] if is_exact and a.shape[1] > 1 else floats.mT @ floats
             terms = [gram, t.mT @ floats, floats.sum(1), t.sum(1)]
             if self._sums:
