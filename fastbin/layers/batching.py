@@ -9,7 +9,7 @@ from torch import nn
 
 from fastbin.layers.base import QuantLayer, quantized_layers
 from fastbin.ops import host
-from fastbin.ops.backend import uses_kernels
+from fastbin.ops.backend import uses_triton
 from fastbin.ops.weights import QuantizedWeight, quantize_weight
 from fastbin.quantizers import FilterQuantizer
 from fastbin.quantizers.weights import filter_rows, shaped_like
@@ -40,7 +40,7 @@ class _WeightGroup:
         latents = [layer.latent_weight() for layer in self.layers]
         sizes = [latent.shape[0] for latent in latents]
         settings = [quantizer.settings() for quantizer in quantizers]
-        may_compare = not uses_kernels(latents[0]) and host.is_readable(settings[0])
+        may_compare = not uses_triton(latents[0]) and host.is_readable(settings[0])
         if may_compare and all(torch.equal(settings[0], other) for other in settings):
             shared = settings[0]
         else:
@@ -58,7 +58,7 @@ def _holds_its_weight(layer: QuantLayer) -> bool:
 
 def _group_key(name: str, layer: QuantLayer) -> object:
     quantizer, weight = layer.weight_quantizer, layer.weight
-    repays_copy = uses_kernels(weight) or weight.numel() <= _LARGEST_STACKED_BY_REFERENCE
+    repays_copy = uses_triton(weight) or weight.numel() <= _LARGEST_STACKED_BY_REFERENCE
     if isinstance(quantizer, FilterQuantizer) and quantizer.batchable and repays_copy and layer.fit is None:
         return *quantizer.how, weight.shape[1:].numel(), weight.dtype, weight.device, weight.requires_grad
     return name

@@ -175,7 +175,7 @@ class RunningRange(nn.Module):
         self._elements, self._last_elements = self._elements + x.numel(), x.numel()
         update_range(uses_kernels(self.state), self.state, measure_range(x), 0.0)
         self._is_verified = False
-        if not self.is_primed:
+        if torch.compiler.is_compiling() or not self.is_primed:  # a compiler that read it would compile twice
             self._settle()
 
     @torch.no_grad()
