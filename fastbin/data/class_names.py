@@ -24,7 +24,9 @@ def one_spelling(names: Iterable[str]) -> dict[str, str]:
     spellings = {}
     for name in dict.fromkeys(names):
         tidy = " ".join(unicodedata.normalize("NFC", name).split())
-        spellings[name] = first.setdefault(tidy.casefold() if len(tidy) > 1 else tidy, tidy)
+        spellings[name] = first.setdefault(
+            unicodedata.normalize("NFKC", tidy).casefold() if len(tidy) > 1 else tidy, tidy
+        )
     return spellings
 
 

@@ -18,7 +18,8 @@ from fastbin.models.files.model_file import IMAGE_RECORD
 
 MOST_IMAGES = 4_000_000  # their record must fit the 100 MB header of a safetensors file
 MOST_EXPORTED = 2000  # 21 kB; a longer list may outweigh a packed model
-CONTENT, NAME = Marks._fields.index("content"), Marks._fields.index("name")
+CONTENT, FORMER, NAME = map(Marks._fields.index, ("content", "former", "name"))
+_NAME_BEFORE_FORMER = [CONTENT, NAME, FORMER]  # a record inherits former marks of training images only
 
 Earlier = Mapping[str, Mapping[str, Any]]
 """The metadata of trained models, by their names."""
@@ -104,7 +105,10 @@ class Record:
     def pasts(self, marks: np.ndarray) -> np.ndarray:
         """The side of the split that each image was on. Where copies were on both, their names tell them apart."""
         trained, held = self._look_up(marks)
-        was_held = _at_first(trained != held, held) if self.is_complete else ~self.may_have_trained_on(marks)
+        if self.is_complete:
+            was_held = _at_first((trained != held)[:, _NAME_BEFORE_FORMER], held[:, _NAME_BEFORE_FORMER])
+        else:
+            was_held = ~self.may_have_trained_on(marks)
         has_held_name = np.delete(held, CONTENT, axis=1).any(1)
         return np.select(
             [was_held & has_held_name, was_held, trained.any(1) | (not self.is_complete)],

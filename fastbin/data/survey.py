@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from fastbin.data.batches import Batch
 from fastbin.data.cache import cache_path, load_arrays, save_arrays
-from fastbin.data.prefetch import Prefetcher
+from fastbin.data.prefetch import Prefetcher, default_workers
 from fastbin.data.sources.base import ImageSource, fingerprint
 
 WORTH_CACHING = 5000
@@ -49,6 +49,7 @@ class _Reader:
 def _read(reader: _Reader, rows: np.ndarray, kind: str) -> np.ndarray:
     jobs = [rows[first : first + ROWS_PER_JOB] for first in range(0, len(rows), ROWS_PER_JOB)]
     has_workers = reader.source.location is not None and len(rows) >= WORTH_WORKERS
-    batches = Prefetcher(reader, torch.device("cpu"))(jobs) if has_workers else map(reader, jobs)
+    workers = default_workers() + 1  # this process only waits
+    batches = Prefetcher(reader, torch.device("cpu"), workers)(jobs) if has_workers else map(reader, jobs)
     shown = tqdm(batches, f"Reading {kind} of {len(rows):,} images", len(jobs), leave=False, disable=None, delay=2)
     return np.concatenate([batch["numbers"] for batch in shown])

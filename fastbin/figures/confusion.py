@@ -22,7 +22,7 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str = ""
     figure, (axes,) = panels(1, 1, (side + 1.6, side + 0.8))
     picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="nearest" if is_named else "auto")
     axes.set(xlabel="predicted class", ylabel="true class")
-    axes.set_title(literal(title), fontsize=9, wrap=True)
+    axes.set_title(literal(title).replace(" (", "\n("), fontsize=9)
     if is_named:
         axes.set_xticks(range(len(names)), names, rotation=90, fontsize=8)
         axes.set_yticks(range(len(names)), names, fontsize=8)

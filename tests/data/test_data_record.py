@@ -123,6 +123,12 @@ def test_format_one_resumes_on_its_training_images_and_validates_without_their_c
         assert sorted(set(contents(scored(tmp_path, saved)))) == unseen
 
 
+def test_checksums_stay_those_that_saved_records_hold(tmp_path):
+    stored = {"cat/é.jpg": b"small", "cat/packed.jpg": bytes(range(256)) * 99, "dog/blank.bmp": bytes(30_000)}
+    marks = record.marks_of(open_dataset(write(tmp_path, stored), default_held_out=0).train)
+    assert (marks[:, :2] % 10**6).tolist() == [[290818, 167566], [460256, 357719], [181884, 858271]]
+
+
 def test_a_checkpoint_without_a_record_keeps_training_on_its_copies(tmp_path):
     write(tmp_path, FILES | {"val/cat/copy.png": FILES["train/cat/004.png"]})
     resumed = open_dataset(tmp_path, earlier=Resumed(run={}))

@@ -59,6 +59,11 @@ def test_layouts_and_unlabelled_test_images(tmp_path, layout):
     assert (labelled_reds(dataset, dataset.train), dataset.val) == (EXPECTED, None)
 
 
+def test_a_number_is_one_class_however_it_is_written(tmp_path):
+    write(tmp_path, images("") | {"labels.csv": b"id;label\n1;7\n2;7.0\n3;7,0\n4;1.2E+01\n"})
+    assert whole(tmp_path) == [("12", 4), ("7", 1), ("7", 2), ("7", 3)]
+
+
 def test_the_image_folder_itself_finds_the_table_beside_it(tmp_path):
     write(tmp_path, images("train/") | {"train.csv": table(), "test.csv": GUESSES})
     assert whole(tmp_path / "train") == EXPECTED
@@ -77,6 +82,13 @@ def test_tables_may_divide_one_folder(tmp_path, folder, tables):
     dataset = open_dataset(write(tmp_path, images(folder) | tables))
     assert labelled_reds(dataset, dataset.val) == [("cat", 3)]
     assert labelled_reds(dataset, dataset.train) == [("cat", 1), ("dog", 2), ("red fox", 4)]
+
+
+def test_each_split_folder_may_hold_a_table_of_its_own(tmp_path, monkeypatch):
+    files = images("train/") | images("valid/", 1) | {"train/_classes.csv": table(), "valid/_classes.csv": GUESSES}
+    monkeypatch.chdir(write(tmp_path, files) / "train")
+    dataset = open_dataset("..")
+    assert (labelled_reds(dataset, dataset.train), dataset.val.labels.tolist()) == (EXPECTED, [1] * 4)
 
 
 def test_imagenets_flat_validation_folder(tmp_path):
@@ -101,6 +113,9 @@ def test_class_folders_win_over_a_table(tmp_path):
         (table().replace(b"002.png,dog\n", b""), "002.png has no label"),
         (table().replace(b"dog", b"caf\xe9"), "Line 3 .* not UTF-8"),
         (table().replace(b"dog", b"dog, large"), "Line 3 .* more cells than the header"),
+        (table("{stem},{n}\n").replace(b",2", b",see note"), "Line 3 .* no class number"),
+        (table().replace(b"dog", b"#REF!"), "002.png has no label"),
+        (table("{stem},2024-01-0{n}\n", "file,taken\n"), "Head it `label`"),
         (table("{stem},0.{n}\n"), "measurement"),
         (table("{stem},{label},old\n", "file,a,b\n"), "Head it `label`"),
         (TABLES["one-hot"].replace(b"0,1,0", b"1,1,0"), "both 'cat' and 'dog'"),

@@ -78,6 +78,13 @@ def test_depth_is_in_metres_with_zero_for_missing(tmp_path):
     assert open_depth(tmp_path, scale=500, max_depth=10).train[0]()[1].tolist() == [[3, 0, 0, 0.5]]
 
 
+def test_eight_bit_depths_are_not_taken_for_millimetres(tmp_path):
+    write_dense(tmp_path, "depth", {"train": [MASK], "val": [MASK]})
+    with pytest.raises(FastbinError, match="--depth-scale"):
+        open_depth(tmp_path).val[0]()
+    assert open_depth(tmp_path, scale=2).val[0]()[1][0].tolist() == [0, 3.5, 3.5]
+
+
 def test_nyu_frames_splits_and_forty_classes(tmp_path):
     random = np.random.default_rng(0)
     images = random.integers(0, 256, (3, 480, 640, 3), dtype=np.uint8)

@@ -210,6 +210,11 @@ def test_coco_as_other_tools_save_it(coco, change):
     assert messy.val[0].run_lengths() == clean.val[0].run_lengths()
 
 
+def test_a_split_whose_boxes_mostly_miss_their_images_is_refused(coco):
+    with pytest.raises(FastbinError, match="Most boxes"):
+        rewritten(coco, lambda image, objects, _: objects[1].update(bbox=[70, 50, 5, 5]))
+
+
 @pytest.mark.parametrize(("box", "message"), [([0.8, 0.5, 0.3, 0.2], "centre"), ([40, 20, 60, 44], "right, bottom")])
 def test_boxes_in_another_convention_are_refused(coco, box, message):
     with pytest.raises(FastbinError, match=message):

@@ -65,6 +65,13 @@ def test_resized_edges_make_no_classes(tmp_path, side, method):
         opened(tmp_path, resized(discs(7, 26) if side > 16 else discs(100)))
 
 
+def test_blends_that_pass_for_other_classes_are_refused(tmp_path):
+    patches = Image.fromarray(np.random.default_rng(0).integers(0, 8, (6, 6), np.uint8)).resize((96, 96), 0)
+    assert len(opened(tmp_path, patches.resize((70, 70), Image.Resampling.NEAREST)).classes) == 8
+    with pytest.raises(FastbinError, match="nearest-neighbour"):
+        opened(tmp_path, patches.resize((70, 70), Image.Resampling.BILINEAR))
+
+
 def test_thin_outlines_and_noise_are_classes(tmp_path):
     outlined = discs(2)
     ImageDraw.Draw(outlined).ellipse((30, 30, 170, 170), outline=1)

@@ -16,6 +16,7 @@ from fastbin.data.notices import announce
 from fastbin.data.paired import images_by_stem
 from fastbin.errors import FastbinError
 
+MILLIMETRES = 1000
 Pairs = list[tuple[Path, Path]]
 
 
@@ -72,5 +73,7 @@ def _samples(pairs: Pairs, read_target: Callable[[Path], Tensor]) -> list[DenseS
 
 def _read_depth(scale: float, max_depth: float | None, file: Path) -> Tensor:
     values = read_map(file)
+    if values.dtype.itemsize == 1 and scale == MILLIMETRES:
+        raise FastbinError(f"{file} has 8 bits, which as millimetres end at 0.255 m. Give its --depth-scale.")
     metres = values.astype(np.float32) / (1 if values.dtype.kind == "f" else scale)
     return measured_depth(torch.from_numpy(metres), max_depth)

@@ -1,5 +1,6 @@
 """From the values in a set of masks to its classes."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,8 @@ WHITE = 255
 NEARLY_WHITE = range(200, WHITE + 1)  # a thin shape that was shrunk no longer reaches white
 UNLISTED = VOID - 1
 SAMPLED_MASKS = 500  # where classes.txt names the classes; any other value is refused when its mask is read
+# Of CamVid's edge pixels 1-5% lie between their neighbours' values, and 25-43% after a smooth resize.
+BLENDED_SHARE, LEAST_STEPS = 0.15, 200
 LEAST_BLENDS = 3  # one or two thin values between others may be outlines that somebody drew
 
 
@@ -106,10 +109,22 @@ class _Census:
     values: set[int] = field(default_factory=set)
     solid: set[int] = field(default_factory=set)
     """The values that fill areas."""
-    blended: Path | None = None
-    """A mask that was resized as photos are."""
+    with_new_values: Path | None = None
+    """A mask whose edges hold many values that fill no area."""
+    steps: Counter[int] = field(default_factory=Counter)
+    """For each value, its pixels that lie strictly between two neighbours."""
+    edges: int = 0
+    last: Path | None = None
     has_bilevel: bool = False
     has_one_with_white: bool = False
+
+    @property
+    def blended(self) -> Path | None:
+        """A mask that was resized as photos are. Between classes 1 and 9, the blends pass for classes 2 to 8."""
+        steps = self.steps.total()
+        is_spread = sum(count > steps / 20 for count in self.steps.values()) >= LEAST_BLENDS
+        is_usual = steps > max(BLENDED_SHARE * self.edges, LEAST_STEPS) and is_spread
+        return self.with_new_values or (self.last if is_usual else None)
 
     def add(self, file: Path) -> None:
         mask = _mask_values(file)
@@ -126,9 +141,13 @@ class _Census:
             np.bincount(pixels, minlength=present[-1] + 1) for pixels in (inner.ravel(), inner[is_flat], inner[is_step])
         )
         self.solid.update(np.flatnonzero(2 * flat > count).tolist())
+        if flat.sum() <= inner.size / 20:  # noise is no blend
+            return
         blends = np.count_nonzero((2 * steps > count) & (10 * flat < count))
-        if blends >= max(LEAST_BLENDS, len(present) / 2) and flat.sum() > inner.size / 20:  # noise is no blend
-            self.blended = self.blended or file
+        if blends >= max(LEAST_BLENDS, len(present) / 2):
+            self.with_new_values = self.with_new_values or file
+        self.steps.update(dict(zip(present.tolist(), steps[present].tolist(), strict=True)))
+        self.edges, self.last = self.edges + inner.size - int(flat.sum()), file
 
 
 def _between(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:

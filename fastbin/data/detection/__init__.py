@@ -46,4 +46,9 @@ def open_detection(
     for role, images in (("training", dataset.train), ("evaluation", dataset.val)):
         if all(image.ignored.all() for image in images):
             raise FastbinError(f"The {role} split of {folder} has no objects.")
+        if (skipped := sum(image.skipped_boxes for image in images)) > sum(len(image.boxes) for image in images):
+            raise FastbinError(
+                f"Most boxes of the {role} split of {folder} ({skipped:,}) have no area or lie outside their image. "
+                "Were the images resized after they were labelled?"
+            )
     return dataset

@@ -112,7 +112,7 @@ def _to_pixels(boxes: dict[str, list[Box]], sizes: dict[str, tuple[int, int]]) -
 def _refuse_corners_as_sizes(boxes: dict[str, list[Box]], sizes: dict[str, tuple[int, int]]) -> None:
     """Many boxes overhang their images, and every one would fit if it were [left, top, right, bottom]."""
     rows = [(*box.corners, *sizes[key][::-1]) for key, own in boxes.items() for box in own]
-    start, end, size = np.hsplit(np.array(rows).reshape(-1, 6), 3)
+    start, end, size = np.hsplit(np.nan_to_num(rows, posinf=0, neginf=0).reshape(-1, 6), 3)
     fits_as_corners = (end - start >= start) & (end - start <= size + 1)
     overhangs = (end > size * (1 + OVERHANG)).any(1)
     if rows and fits_as_corners.all() and overhangs.mean() > OVERHANG and overhangs.sum() > 1:
@@ -124,6 +124,8 @@ def _class_names(document: dict[str, Any]) -> dict[str, str]:
     categories = _by_id(document, "categories")
     used = {str(entry.get("category_id")) for entry in document["annotations"]}
     parents = {entry.get("supercategory") for entry in categories.values()}
+    if nameless := [key for key, entry in categories.items() if entry["name"] in (None, "")]:
+        raise ValueError(f"category {nameless[0]} has no name")
     return {
         key: str(entry["name"])
         for key, entry in sorted(categories.items(), key=lambda item: (len(item[0]), item[0]))

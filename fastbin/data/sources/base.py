@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import sys
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,9 @@ from fastbin.data.images import opened
 
 CHECKED_BYTES = 1 << 14
 _NAMES_AT_ONCE = 1000
-_VALUES_IN_COMPRESSED_BYTES = 200  # a KiB of them holds nearly all 256
+_FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # os.fsdecode, without its call
+_BYTES = bytes(range(256))
+_ABSENT_IF_COMPRESSED = 56  # a KiB of compressed data holds nearly all 256 values
 NO_CONTENT = 0
 """The checksum of a file that is missing or empty."""
 
@@ -58,7 +61,7 @@ class ImageSource(ABC):
             return short_hash(image.tobytes())
 
     def marks(self, row: int) -> Marks:
-        content, key = self.checksum(row), os.fsencode(unicodedata.normalize("NFC", self.key(row)))
+        content, key = self.checksum(row), unicodedata.normalize("NFC", self.key(row)).encode(*_FILE_NAMES)
         if key.isdigit():
             return Marks(content, *[row_name(row, content)] * 2)
         return Marks(content, short_hash(key), short_hash(key.rpartition(b".")[0]))
@@ -85,7 +88,7 @@ def stored_checksum(file: str | bytes, start: int = 0, length: int | None = None
             length = stream.seek(0, os.SEEK_END) if length is None else length
             stream.seek(start + max(length - CHECKED_BYTES, 0) // 2)
             content = stream.read(min(length, CHECKED_BYTES))
-            if length > CHECKED_BYTES and len(set(content[:1024])) < _VALUES_IN_COMPRESSED_BYTES:
+            if length > CHECKED_BYTES and len(_BYTES.translate(None, content[:1024])) > _ABSENT_IF_COMPRESSED:
                 stream.seek(start)  # an uncompressed image may be blank there
                 content = stream.read(length)
             return short_hash(b"%d %b" % (length, content)) if length else NO_CONTENT
@@ -128,7 +131,7 @@ class PackedNames:
         return len(self.ends) - 1
 
     def __getitem__(self, row: int) -> str:
-        return os.fsdecode(bytes(self.buffer[self.ends[row] + 1 : self.ends[row + 1]]))
+        return self.buffer[self.ends.item(row) + 1 : self.ends.item(row + 1)].decode(*_FILE_NAMES)
 
     def __iter__(self) -> Iterator[str]:
         for first in range(0, len(self), _NAMES_AT_ONCE):
@@ -178,3 +181,6 @@ class ArrayImages(ImageSource):
 
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         return nullcontext(Image.fromarray(self.pixels[row]))
+
+    def checksum(self, row: int) -> int:
+        return short_hash(self.pixels[row].tobytes())

@@ -16,7 +16,8 @@ from fastbin.errors import FastbinError
 CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "lost+found"})
 RUN_FILES = frozenset({"config.json", "metrics.jsonl"})
 BESIDE_SPLITS = re.compile(
-    "^(un)?label|^unsup|^extra|^pred|^sample|^example|^eval|^dev$|^hold|^runs?$|^outputs?$|^results?$|^docs?$|^figures$"
+    r"^(unlabel+ed|unsup(ervised)?|extra|pred(ict(ion)?)?|sample|example|eval(uation)?|dev|hold.?out"
+    r"|mask|label|annotation|depth|run|output|result|doc|figure)s?(?![a-z])"
 )
 """Folders of images that may lie beside a train folder without being classes."""
 

@@ -1,7 +1,8 @@
 """Splits and classes for images that lie in no class folders, from the tables beside them."""
 
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,11 +38,11 @@ def lacks_classes(listing: Listing) -> bool:
 
 def find_tables(*folders: Path) -> list[Path]:
     """The files in these folders that could hold labels. A sample submission holds made-up ones."""
-    found = []
-    for folder in dict.fromkeys(folder.absolute() for folder in folders):
+    folders, found = tuple(Path(os.path.abspath(folder)) for folder in folders), []
+    for folder in dict.fromkeys(folders):
         with suppress(OSError):
             found += sorted(file for file in folder.iterdir() if _is_table(file.name) and file.is_file())
-    above = (parent / _IMAGENET_TABLE for parent in folders[-1].absolute().parents[:_IMAGENET_DEPTH])
+    above = (parent / _IMAGENET_TABLE for parent in folders[-1].parents[:_IMAGENET_DEPTH])
     return list(dict.fromkeys([*found, *filter(Path.is_file, above)]))
 
 
@@ -80,7 +81,7 @@ def label_from_tables(listings: dict[str, Listing], tables: Sequence[Path]) -> d
     for number, image in enumerate(images):
         stated = entries[number][1].split if number in entries else ANY
         members[image.split if image.split in (VAL, TEST) else stated or TRAIN].append(number)
-    spelling = one_spelling(entry.label for _, entry in entries.values())
+    spelling = one_spelling(label for label, _ in Counter(entry.label for _, entry in entries.values()).most_common())
     splits = {}
     for split, numbers in members.items():
         labels = [spelling[entries[number][1].label] if number in entries else NO_CLASS for number in numbers]

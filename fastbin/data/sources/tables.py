@@ -4,7 +4,7 @@ import csv
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -16,11 +16,12 @@ from fastbin.errors import FastbinError
 DELIMITERS = "\t;,|"
 SAMPLED_ROWS = 100
 FEW_CLASSES = 20
-LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "species", "breed", "diagnosis")
+LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "species", "breed", "diagnosis", "dx")
 BOXES_HEADER = "predictionstring"  # ImageNet on Kaggle: "n01440764 1 2 3 4 n01440764 5 6 7 8"
-SPLIT_HEADERS = ("split", "set", "subset", "dataset", "usage", "partition", "isvalid")
+SPLIT_HEADERS = ("split", "set", "subset", "partition", "isvalid")
 FILE_HEADER = re.compile("file|image|img|path|photo|picture|^id$|^name$")
-NO_LABEL = frozenset({"", "?", "-", "-1", "na", "n/a", "#n/a", "nan", "null"})
+NO_LABEL = re.compile(r"(?i)[?-]?|#?n/?a|nan|null|-?inf|#[a-z/0]+[!?]")  # with a spreadsheet's #REF! and the like
+NUMBER = re.compile(r"(?i)-?\d{1,30}([.,]\d+)?(e[+-]\d\d)?")
 
 
 class NoLabelColumnError(FastbinError):
@@ -114,6 +115,7 @@ class Table:
                     f"{row.cell(files)} is labelled {entry.label!r}, and in line {before.line} {before.label!r}. "
                     "An image has one class",
                 )
+        self._refuse_odd_ones_out(entries.values())
         return entries
 
     def _file_column(self, images: NameIndex) -> int | None:
@@ -148,7 +150,8 @@ class Table:
                 return [self._whole_cell(row, header.index(word), header) for row in rows]
         free = [column for column in free if any(row.cell(column) for row in rows)]
         free = [column for column in free if not _counts_rows(rows, column)] or free
-        is_free_text = header and len({row.cell(at) for row in rows for at in free}) > max(len(rows) / 2, FEW_CLASSES)
+        kinds = len({row.cell(column) for row in rows for column in free})
+        is_free_text = header and (kinds > max(len(rows) / 2, FEW_CLASSES) or 3 < kinds == len(rows))
         if len(free) < 2 and not is_free_text:
             return [self._whole_cell(row, free[0], header) if free else "" for row in rows]
         if not header and self.path.name == "val_annotations.txt":  # Tiny ImageNet: name, class, box
@@ -175,11 +178,20 @@ class Table:
     def _checked(self, row: Row, label: str) -> str:
         if re.search("[\udc80-\udcff]", label):
             raise self._error(row, f"{label!r} is not UTF-8. Save the table as CSV UTF-8")
-        if number := re.fullmatch(r"(-?\d+)(?:[.,](\d+))?", label):
-            if int(number[2] or 0):
+        if re.search(r"[\x00-\x08\x0e-\x1f]", label):
+            raise self._error(row, f"{label!r} holds a control character")
+        if NUMBER.fullmatch(label):
+            if (number := float(label.replace(",", "."))) % 1:
                 raise self._error(row, f"{label} is a measurement, not a class")
-            label = str(int(number[1]))
-        return "" if label.lower() in NO_LABEL else label
+            label = str(int(label) if label.isdecimal() else int(number))
+        return "" if NO_LABEL.fullmatch(label) else label
+
+    def _refuse_odd_ones_out(self, entries: Collection[Entry]) -> None:
+        """Among numbered classes, a word is a note and -1 stands for no label, unless the classes are -1 and 1."""
+        labels = {entry.label for entry in entries} - {""}
+        odd = [entry for entry in entries if entry.label and not entry.label.isdecimal()]
+        if odd and 4 * len(odd) <= len(entries) and labels != {"-1", "1"}:
+            raise self._error(Row(odd[0].line, []), f"{odd[0].label!r} is no class number, as the other labels are")
 
     def _error(self, row: Row, fault: str) -> FastbinError:
         return FastbinError(f"Line {row.line} of {self.path}: {fault}.")
