@@ -23,6 +23,7 @@ class GraphWriter:
         self.makers: dict[str, onnx.NodeProto] = {}
         self.scope = ""
         self._numbers = count()
+        self._factors: dict[int, str] = {}
         self._unfolded: Counter[str] = Counter()
 
     def name_of(self, value: Value) -> str:
@@ -60,9 +61,9 @@ class GraphWriter:
         # It would merge equal nodes, and then fuse none of their readers. So each repeat has another factor.
         repeat = self._unfolded[name := self.name_of(constant)] % 64
         self._unfolded[name] += 1
-        # It folds no DequantizeLinear, but would copy one for each reader.
-        factor = self("Abs", self("DequantizeLinear", np.uint8(1), np.float32(2.0**-repeat)))
-        return self("Mul", factor, constant * np.float32(2.0**repeat))
+        if repeat not in self._factors:  # it folds no DequantizeLinear, but would copy one for each reader
+            self._factors[repeat] = self("Abs", self("DequantizeLinear", np.uint8(1), np.float32(2.0**-repeat)))
+        return self("Mul", self._factors[repeat], constant * np.float32(2.0**repeat))
 
     def choose(self, condition: str, if_true: Callable[[], str], if_false: Callable[[], str], dtype: int) -> str:
         """An If node over the values of this type that the two functions write."""

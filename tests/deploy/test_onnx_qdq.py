@@ -28,6 +28,13 @@ def pixels(count=16):
     return images(count, 32).clamp(-2, 2)
 
 
+def assert_close_enough(found, model, x):
+    """QDQ rounds about twice as many tensors as training did, and some over a wider range."""
+    with fastbin.full_precision(model):
+        unrounded = model(x)
+    assert error(found, model(x)) < 2.5 * error(unrounded, model(x))
+
+
 @pytest.fixture(scope="module")
 def resnet(tmp_path_factory):
     torch.manual_seed(0)
@@ -43,7 +50,7 @@ def test_a_resnet_runs_in_int8_from_its_pixels_to_its_last_sum(resnet):
     assert operators["QLinearConv"] == len(quantized_layers(model)) + 1
     assert (operators["QuantizeLinear"], operators["QLinearAdd"], operators["Add"]) == (1, 3, 1)
     assert not {*FLOAT_CONVOLUTIONS, "BatchNormalization"} & operators.keys()
-    assert error(fastbin.load(path)(pixels()), model(pixels())) < 0.1
+    assert_close_enough(fastbin.load(path)(pixels()), model, pixels())
     onnx.checker.check_model(onnx.load(path), full_check=True)
 
 
@@ -56,7 +63,7 @@ def test_openvino_runs_every_convolution_in_int8(resnet):
     assert types
     assert types <= {"u8", "i8"}
     if not onnx_model.int8_saturates():
-        assert error(torch.tensor(compiled(pixels().numpy())[0]), model(pixels())) < 0.1
+        assert_close_enough(torch.tensor(compiled(pixels().numpy())[0]), model, pixels())
 
 
 def test_a_cpu_without_vnni_gets_unsigned_weights(resnet, monkeypatch):
@@ -76,7 +83,7 @@ def test_hardswish_and_squeeze_and_excite_stay_in_int8(tmp_path):
     stem, depthwise = unit(3, 16, nn.Hardswish()), unit(16, 16, nn.Hardswish(), groups=16)
     gate, head = SqueezeExcite(16, gate_layer="hard_sigmoid"), (*unit(16, 8, nn.ReLU()), nn.Conv2d(8, 4, 1))
     model = settle(fastbin.quantize(nn.Sequential(*stem, *depthwise, gate, *head), "w8a8", pixels()), pixels())
-    assert error(exported(model, tmp_path, METADATA, example=pixels(), qdq=True)(pixels()), model(pixels())) < 0.05
+    assert_close_enough(exported(model, tmp_path, METADATA, example=pixels(), qdq=True)(pixels()), model, pixels())
     operators = operators_that_run(tmp_path / "model.onnx")
     assert (operators["QLinearConv"], operators["QLinearMul"], operators["QuantizeLinear"]) == (5, 3, 1)
     assert not {"HardSwish", "HardSigmoid", "Mul", "GlobalAveragePool"} & operators.keys()
