@@ -22,6 +22,7 @@ from fastbin.deploy.onnx_trace import trace
 from fastbin.errors import FastbinError
 
 PRODUCER = "fastbin"
+_INPUT_MARGIN = 2  # one bit, for inputs that were not seen or are normalised a little differently
 _QDQ_TOLERANCE = 10 * TOLERANCE  # its biases are rounded
 
 
@@ -102,7 +103,7 @@ def _input_range(metadata: dict[str, Any]) -> Interval | None:
     ends = list(metadata.get("input_range") or ())
     if {"mean", "std"} <= (how := metadata.get("preprocessing") or {}).keys():
         ends += [(pixel - mean) / std for pixel in (0, 1) for mean, std in zip(how["mean"], how["std"], strict=True)]
-    return Interval(min(ends), max(ends)) if ends else None
+    return Interval(_INPUT_MARGIN * min(ends), _INPUT_MARGIN * max(ends)) if ends else None
 
 
 def _qdq_graph(
