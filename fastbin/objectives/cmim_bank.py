@@ -61,8 +61,8 @@ class MemoryBank(nn.Module):
         )
         slots = indices % self.size
         # Images that share a slot all write the last one's values, so a race on a GPU changes nothing.
-        positions = torch.arange(len(slots), device=slots.device)
-        claims = torch.empty_like(self.owners).scatter_reduce_(0, slots, positions, "amax", include_self=False)
+        positions = torch.arange(len(slots), device=slots.device, dtype=torch.int32)  # MPS cannot reduce int64
+        claims = positions.new_empty(self.size).scatter_reduce_(0, slots, positions, "amax", include_self=False)
         winners = claims[slots]
         self.embeddings.index_copy_(1, slots, rows[winners].transpose(0, 1))
         self.owners.index_copy_(0, slots, indices[winners])

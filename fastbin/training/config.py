@@ -56,9 +56,9 @@ class TrainConfig:
     accumulate: int = 1
     """Pass each batch through the model in this many parts, to save memory."""
     precision: Precision = "auto"
-    """auto: the launcher's --mixed_precision, else bf16 on a GPU that has it, else fp32."""
+    """auto: the launcher's --mixed_precision, else bf16 where the GPU or CPU has it, else fp32."""
     backend: Backend = "auto"
-    """auto runs the Triton kernels on a GPU and their PyTorch references elsewhere."""
+    """auto: the fastest route measured on this machine. triton: the kernels. torch: their references."""
     cuda_graph: bool = True
     """Replay each step as one CUDA graph, in a single process."""
     sync_batchnorm: bool = False

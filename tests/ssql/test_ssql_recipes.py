@@ -109,9 +109,9 @@ def test_trained_weights_get_settings_that_fit_the_data_and_keep_their_features(
     assert result.metrics["top1"] >= result.metrics["start_top1"] - 5
 
 
-def test_a_run_that_spoils_trained_weights_says_so_and_goes_back(pretrained, tmp_path, capsys):
-    spoiling = "--anchor 0 --no-relative-lr --lr 0.5 --warmup-epochs 0 --max-steps 3"
-    result = from_trained_weights(pretrained.folder, f"{spoiling} --output {tmp_path}")
+def test_a_run_that_spoils_trained_weights_says_so_and_goes_back(pretrained, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(ssql_cifar.SSQL, "after_step", lambda objective: objective.model.conv1.weight.zero_())
+    result = from_trained_weights(pretrained.folder, f"--max-steps 1 --output {tmp_path}")
     assert result.metrics["kept_share"] < 1
     assert "the saved model keeps" in capsys.readouterr().out
     trained = torch.load(tmp_path / "checkpoint.pt")["objective"]["model.conv1.weight"]
