@@ -42,7 +42,7 @@ def _shares(quantizer: InputQuantizer, x: Tensor) -> Tensor:
     else:
         codes, passes = rules.quantize(x, grid, "round_closed", with_passes=True)
         assert passes is not None
-        positive, clipped = codes > grid.zero, passes == 0
+        positive, clipped = codes > grid.zero, ~passes
     return torch.stack([positive.float().mean(), clipped.float().mean()])
 
 

@@ -36,20 +36,22 @@ LEARNED_COLUMN = {"sign_shifted": SHIFT, "round_lsq": SCALE, "round_pact": SCALE
 KEEPS_INPUT = ("sign_poly", "sign_shifted", "sign_ede", "sign_rbnn", "round_lsq", "round_pact")
 """Backward needs the input under these rules. Under the others one bit per element is enough."""
 RULES = (*KEEPS_INPUT, "sign_identity", "sign_clip", "round", "round_closed", "round_open")
-_MINUS_ONE = torch.tensor(-1.0, device="cpu")
 
 
 def checked_rule(rule: str) -> str:
+    """The rule, or an error if there is none of that name."""
     if rule not in RULES:
         raise unknown_choice("rule", rule, RULES)
     return rule
 
 
 def is_sign(rule: str) -> bool:
+    """Whether the rule's codes are -1 and 1, whatever the grid's bounds."""
     return rule.startswith("sign")
 
 
 def has_zero_point(rule: str) -> bool:
+    """Whether a code other than 0 may stand for the value 0."""
     return not is_sign(rule) and rule != "round_open"
 
 
@@ -104,13 +106,7 @@ def in_steps(x: Tensor, scale: Any) -> Tensor:
 
 def sign(x: Tensor) -> Tensor:
     """+1 for x >= 0, so also for 0 and -0, and -1 otherwise."""
-    positive = compare(torch.ge, x.detach(), 0)
-    return torch.add(_MINUS_ONE, positive, alpha=2, out=positive) if host.is_readable(x) else 2 * positive - 1
-
-
-def _bounded(x: Tensor, low: Any, high: Any) -> Tensor:
-    """With tensors for bounds, `clamp` is several times slower on a CPU than two passes."""
-    return x.maximum(low).minimum(high) if isinstance(low, Tensor) else x.clamp(low, high)
+    return 2 * compare(torch.ge, x.detach(), 0) - 1
 
 
 def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Any, gain: Any, rule: str) -> Tensor:
@@ -118,38 +114,34 @@ def through_surrogate(upstream: Tensor, x: Tensor, sharpness: Any, gain: Any, ru
     if rule == "sign_identity":
         return upstream
     if rule == "sign_clip":
-        return x.abs().le_(1).mul_(upstream)
-    if rule == "sign_ede":
-        # 1 - tanh(u)^2 = 4 s (1 - s) with s = sigmoid(2 u), which a CPU computes ten times as fast.
-        logistic = (x * (2 * sharpness)).sigmoid_()
-        return torch.ops.aten.sigmoid_backward(upstream, logistic).mul_(4 * gain * sharpness)
-    if rule == "sign_rbnn":
-        return x.abs().mul_(-sharpness).add_(math.sqrt(2)).relu_().mul_(gain * sharpness).mul_(upstream)
+        return upstream * (x.abs() <= 1)
     if rule in ("sign_poly", "sign_shifted"):
-        return x.abs().mul_(-2).add_(2).relu_().mul_(upstream)
+        return upstream * (2 - 2 * x.abs()).relu()
+    if rule == "sign_ede":
+        return upstream * (gain * sharpness) * (1 - (sharpness * x).tanh().square())
+    if rule == "sign_rbnn":
+        return upstream * (gain * sharpness) * (math.sqrt(2) - sharpness * x.abs()).relu()
     raise unknown_choice("sign rule", rule, filter(is_sign, RULES))
 
 
+def _passes(steps: Tensor, grid: Columns, rule: str) -> Tensor:
+    """Where a rounding rule lets the gradient through, for inputs in steps of the scale."""
+    lowest, highest = grid.low - grid.zero, grid.high - grid.zero
+    if rule in ("round_open", "round_lsq"):
+        return (steps > lowest) & (steps < highest)
+    tested = steps.round() if rule == "round" else steps
+    return (tested >= lowest) & (tested <= highest)
+
+
 def quantize(x: Tensor, grid: Columns, rule: str, with_passes: bool) -> tuple[Tensor, Tensor | None]:
-    """The codes of x, and if asked for 1 where the gradient passes and 0 elsewhere, both as floats."""
+    """The codes of x as floats, and if asked for a mask of where the gradient passes. Both have its shape."""
     if is_sign(rule):
         x = widened(x) + grid.shift if rule == "sign_shifted" else x
-        limit = 1 if rule == "sign_clip" else math.inf
-        return sign(x), x.abs().le_(limit) if with_passes else None
-    scale, zero, low, high = grid.scale, grid.zero, grid.low, grid.high
-    steps, passes = in_steps(widened(x), scale), None
-    if rule == "round":
-        rounded = steps.round_().add_(zero)
-        codes = _bounded(rounded, low, high)
-        passes = rounded.eq_(codes) if with_passes else None
-    else:
-        codes = _bounded(steps, low - zero, high - zero)
-        if with_passes and rule in ("round_closed", "round_pact"):
-            passes = steps.eq_(codes)
-        elif with_passes:
-            passes = compare(torch.gt, steps, low - zero).mul_(compare(torch.lt, steps, high - zero))
-        codes = codes.round_().add_(zero)
-    return host.choose(grid.takes_sign, lambda: sign(x).to(codes.dtype), codes), passes
+        return sign(x), x.abs() <= (1 if rule == "sign_clip" else math.inf) if with_passes else None
+    steps = in_steps(widened(x), grid.scale)
+    codes = (steps.round() + grid.zero).clamp(grid.low, grid.high)
+    codes = host.choose(grid.takes_sign, lambda: sign(x).to(steps.dtype), codes)
+    return codes, _passes(steps, grid, rule) if with_passes else None
 
 
 def dequantize_(codes: Tensor, grid: Columns) -> Tensor:
@@ -170,12 +162,11 @@ def gradients_from_input(upstream: Tensor, x: Tensor, grid: Columns, rule: str) 
         x = x + grid.shift if rule == "sign_shifted" else x
         gradient = through_surrogate(upstream, x, grid.sharpness, grid.gain, rule)
         return gradient, gradient
-    codes, passes = quantize(x, grid, rule, with_passes=True)
-    assert passes is not None
-    zero, steps = grid.zero, in_steps(x, grid.scale)
+    codes, _ = quantize(x, grid, rule, with_passes=False)
+    levels, steps = codes - grid.zero, in_steps(x, grid.scale)
+    passes = _passes(steps, grid, rule)
     if rule == "round_lsq":
-        slope = codes.sub_(zero).sub_(steps.mul_(passes).nan_to_num_())
+        slope = levels - steps.where(passes, 0)
     else:
-        above = compare(torch.ge, steps, grid.high - zero)
-        slope = codes.sub_(zero).mul_(above.add_(compare(torch.lt, steps, grid.low - zero)))
-    return upstream * passes, slope.mul_(upstream)
+        slope = levels * ((steps >= grid.high - grid.zero) | (steps < grid.low - grid.zero))
+    return upstream * passes, upstream * slope

@@ -8,7 +8,6 @@ from torch import Tensor
 from fastbin.errors import FastbinError
 from fastbin.ops import host, rules
 from fastbin.ops.backend import dual_op, refuse_second_derivative, uses_kernels, widened
-from fastbin.ops.bits import compare
 
 LONGEST_FILTER = (2**31 - 1) // (255 * 128)
 """With more weights than this in a filter, an int32 accumulator could overflow."""
@@ -61,15 +60,15 @@ def balance(w: Tensor, normalize: str) -> tuple[Tensor, Tensor | float]:
 
 def sign_scale(balanced: Tensor, scaling: str) -> Tensor:
     """Each filter's scale, [filters, 1]. A NaN weight makes every kind of scale NaN."""
-    if scaling == "one":
-        return balanced.amax(1, keepdim=True).mul_(0).add_(1)
     magnitude = balanced.abs().mean(1, keepdim=True)
-    return magnitude if scaling == "mean" else magnitude.masked_fill_(magnitude <= _FLAT, 1).log2_().round_().exp2_()
+    if scaling == "one":
+        return 0 * magnitude + 1
+    return magnitude if scaling == "mean" else magnitude.masked_fill(magnitude <= _FLAT, 1).log2().round().exp2()
 
 
 def _largest(w: Tensor, top: Any) -> Tensor:
     """Each filter's largest magnitude, which is to lie `top` steps from 0."""
-    return w.amin(1, keepdim=True).neg_().maximum(w.amax(1, keepdim=True)).clamp(min=rules.SMALLEST_SCALE * top)
+    return w.abs().amax(1, keepdim=True).clamp(min=rules.SMALLEST_SCALE * top)
 
 
 def _round_symmetric(w: Tensor, bits: Any) -> tuple[Tensor, Tensor]:
@@ -77,22 +76,22 @@ def _round_symmetric(w: Tensor, bits: Any) -> tuple[Tensor, Tensor]:
     top = 2.0 ** (bits - 1) - 0.5
     largest = _largest(w, top)
     # The largest weight is a rounding tie. In this order it is exactly one on every backend.
-    codes = (w / largest).mul_(top).clamp_(max=top - 0.5).round_()
+    codes = (w / largest * top).clamp(max=top - 0.5).round()
     codes = host.choose(bits == 1, lambda: rules.sign(w), codes)
-    return codes, host.choose(bits == 1, lambda: w.abs().mean(1, keepdim=True), largest.div_(top))
+    return codes, host.choose(bits == 1, lambda: w.abs().mean(1, keepdim=True), largest / top)
 
 
 def _round_symmetric_backward(upstream: Tensor, w: Tensor, bits: Any, scale_gradient: bool) -> Tensor:
     top = 2.0 ** (bits - 1) - 0.5
     shares = w / _largest(w, top)
-    clipped = compare(torch.eq, shares, 1)  # only the largest positive weight rounds out of range
-    gradient = upstream.addcmul(clipped, upstream, value=-1)
+    passes = shares != 1  # only the largest positive weight rounds out of range
+    gradient = upstream * passes
     if scale_gradient:
-        extreme = compare(torch.eq, shares, -1).sub_(clipped)  # the largest magnitudes, by the opposite of their sign
-        steps = shares.mul_(top)
-        slope = clipped.mul_(top - 1).sub_(steps).add_(steps.round_())  # of each value by the scale
-        ties = torch.linalg.vector_norm(extreme, dim=1, keepdim=True).square_().round_().clamp_(min=1)
-        gradient.addcmul_(extreme, slope.mul_(upstream).sum(1, keepdim=True).div_(ties.mul_(-top)))
+        steps = shares * top
+        slopes = torch.where(passes, steps.round() - steps, top - 0.5)  # of each value by the scale
+        largest = shares.sign() * (shares.abs() == 1)  # these weights set the scale, and share its gradient
+        ties = largest.abs().sum(1, keepdim=True).clamp(min=1)
+        gradient = gradient + largest * (slopes * upstream).sum(1, keepdim=True) / (ties * top)
     return host.choose(bits == 1, lambda: upstream, gradient)
 
 
@@ -109,7 +108,7 @@ def quantize_filters(
         balanced, _ = balance(w, normalize)
         levels, scale = rules.sign(balanced), sign_scale(balanced, scaling)
     codes = levels.to(torch.int8)
-    return levels.mul_(scale).to(dtype), codes, scale.flatten()
+    return (levels * scale).to(dtype), codes, scale.flatten()
 
 
 @dual_op("weights")
@@ -132,7 +131,7 @@ def quantize_filters_backward(
     gradient = rules.through_surrogate(upstream, balanced, sharpness, gain, rule)
     if normalize == "standardize":
         along = (gradient * balanced).sum(1, keepdim=True)
-        gradient = gradient.addcmul(balanced, along, value=-1 / max(w.shape[1] - 1, 1)).div_(deviation)
+        gradient = (gradient - balanced * along / max(w.shape[1] - 1, 1)) / deviation
     if normalize != "none":
         gradient = gradient - gradient.mean(1, keepdim=True)
     return (gradient * sign_scale(balanced, scaling) if scale_gradient else gradient).to(weight.dtype)
