@@ -1,6 +1,6 @@
-"""Do a run's exports predict what it does? python -m bench.agreement RUN --data DATA
+"""Do a model's exports predict what it does? python -m bench.agreement MODEL --data DATA
 
-All three run in float32 on the CPU, on the validation split.
+All run on the CPU, on the validation split.
 """
 
 import json
@@ -17,12 +17,15 @@ import fastbin
 from bench.rows import RESULTS, append_row
 from fastbin.data import Preprocessing, eval_batches, open_dataset
 
+EXPORTS = {"packed": "model.safetensors", "ONNX": "model.onnx", "ONNX, QDQ": "qdq.onnx"}
+
 
 @dataclass(frozen=True)
 class Config:
     """Compare a trained model with its packed and ONNX files."""
 
     run: tyro.conf.Positional[Path]
+    """A run folder or a saved model."""
     data: str
     label: str
     """The model, in words."""
@@ -51,8 +54,8 @@ def compare(found: Tensor, trained: Tensor, labels: Tensor) -> dict[str, float]:
 def main(config: Config) -> None:
     models = {"trained": fastbin.load(config.run)}
     with tempfile.TemporaryDirectory() as folder:
-        for kind, name in (("packed", "model.safetensors"), ("ONNX", "model.onnx")):
-            fastbin.export(models["trained"], Path(folder, name))
+        for kind, name in EXPORTS.items():
+            fastbin.export(models["trained"], Path(folder, name), qdq="QDQ" in kind)
             models[kind] = fastbin.load(Path(folder, name))
     dataset = open_dataset(config.data, val_limit=config.limit)
     assert dataset.val is not None
@@ -62,11 +65,12 @@ def main(config: Config) -> None:
         for batch in map(batches.prepare, batches.epoch(0))
     ]
     labels, *predictions = torch.cat(columns, 1)
+    settings = config.run / "config.json"
     for kind, found in zip(models, predictions, strict=True):
         row = {
             "table": f"Exports beside the trained model, {len(labels):,} {dataset.name} test images",
             "label": f"{config.label}, {kind}",
-            "seed": json.loads((config.run / "config.json").read_text()).get("seed", 0),
+            "seed": json.loads(settings.read_text()).get("seed", 0) if settings.is_file() else 0,
             "command": f"{config.training} && python -m bench.agreement RUN --data {dataset.name}",
             "budget": config.budget,
             "metrics": compare(found, predictions[0], labels),
