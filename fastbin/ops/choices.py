@@ -58,6 +58,15 @@ def count() -> int:
     return sum(map(len, _chosen.values()))
 
 
+@cache
+def _file_name(device: torch.device) -> str:
+    """Changed kernels or routes are measured afresh."""
+    package = Path(__file__).parents[1]
+    sources = [package / "ops" / "routes.py", *sorted((package / "kernels").resolve().rglob("*.py"))]
+    digest = hashlib.sha256(machine_of(device).encode() + b"".join(file.read_bytes() for file in sources))
+    return f"{digest.hexdigest()[:16]}.json"
+
+
 def _read(path: Path) -> dict[str, str]:
     try:
         return dict(json.loads(path.read_bytes()))
@@ -70,7 +79,7 @@ def cached(device: torch.device, problem: str, decide: Callable[[str | None], st
 
     One process of a machine decides at a time: so none disturbs another's timing, and all get the same answer.
     """
-    path = cache_folder() / "routes" / f"{hashlib.sha256(machine_of(device).encode()).hexdigest()[:16]}.json"
+    path = cache_folder() / "routes" / _file_name(device)
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):  # a read-only home, or a file system without locks
             path.parent.mkdir(parents=True, exist_ok=True)

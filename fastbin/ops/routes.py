@@ -15,7 +15,7 @@ from fastbin.ops.geometry import Geometry, in_layout
 from fastbin.ops.quantize import encode, encode_backward
 from fastbin.ops.tuning import Route, Routes, run_fastest
 
-_FEWEST_PRODUCTS = 1 << 20  # below this many, a CPU's time goes to the call, whatever the route
+_FEWEST_PRODUCTS = 1 << 17  # below this many, a CPU's time goes to the call, whatever the route
 _FLOAT32_ERROR, _NARROW_ERROR = 2**-8, 2**-5  # of the largest value. The first leaves room for TF32.
 
 
@@ -83,7 +83,7 @@ def _input_zero(given: _Forward) -> Any:
         return None
     if given.codes.is_cpu and not int8_products.are_exact_on_this_cpu():
         return None
-    zero = 0 if given.grid is None else rules.columns(given.grid).zero
+    zero = 0 if given.grid is None else rules.columns(given.grid[:1]).zero
     if isinstance(zero, Tensor):
         return zero.flatten() if zero.is_cuda else None
     return int(zero) if -128 <= zero <= 127 else None
@@ -96,6 +96,17 @@ def _by_popcount(given: _Forward) -> tuple[Tensor, Tensor] | None:
     high, zero = (1, 0) if grid is None else (int(grid.high), int(grid.zero))
     out = _kernels("cpu.training.conv").convolve_bits(
         given.codes, high, zero, given.weight_codes, given.scale * given.weight_scale, given.bias,
+        given.geometry, given.size, given.dtype,
+    )  # fmt: skip
+    return None if out is None else _finished(out, given)
+
+
+def _depthwise(given: _Forward) -> tuple[Tensor, Tensor] | None:
+    zero = 0 if given.grid is None else rules.columns(given.grid[:1]).zero
+    if given.weight_zero is not None or isinstance(zero, Tensor):
+        return None
+    out = _kernels("cpu.training.depthwise").convolve_codes(
+        given.codes, zero, given.weight_codes, given.scale * given.weight_scale, given.bias,
         given.geometry, given.size, given.dtype,
     )  # fmt: skip
     return None if out is None else _finished(out, given)
@@ -136,8 +147,8 @@ def _through_quantizer(product: Tensor | None, given: _InputGradient) -> tuple[T
     return gradient if given.addend is None else gradient.add_(given.addend), learned
 
 
-def _input_gradient_by_tables(given: _InputGradient) -> tuple[Tensor, Tensor] | None:
-    kernel = _kernels("cpu.training.input_gradient").input_gradient
+def _own_input_gradient(given: _InputGradient, module: str) -> tuple[Tensor, Tensor] | None:
+    kernel = _kernels(f"cpu.training.{module}").input_gradient
     return _through_quantizer(kernel(given.upstream, given.weight, given.geometry, given.shape), given)
 
 
@@ -161,6 +172,17 @@ def _weight_gradient_by_tables(given: _WeightGradient) -> Tensor | None:
         return None
     levels = kernels.TwoLevels(low, high, first.scale, threshold.float().expand(given.source.shape[1]).contiguous())
     return kernels.weight_gradient(given.upstream, given.source, levels, given.geometry, given.shape)
+
+
+def _depthwise_weight_gradient(given: _WeightGradient) -> Tensor | None:
+    if Geometry(*given.geometry).groups != given.shape[0]:
+        return None
+    codes, grid = given.source, rules.Columns(*given.grid.T)
+    if codes.is_floating_point():
+        codes = encode(AUTO, codes, given.grid, given.rule, False, False, False)[0]
+    kernel = _kernels("cpu.training.depthwise").weight_gradient
+    sums = kernel(given.upstream, codes, grid.zero[0].item(), given.geometry, given.shape)
+    return None if sums is None else in_layout(sums * grid.scale.view(-1, 1, 1, 1), given.upstream.dtype, True)
 
 
 def _weight_gradient_by_vendor(given: _WeightGradient, as_convolution: bool) -> Tensor | None:
@@ -211,26 +233,30 @@ def _with_triton(module: str, name: str) -> dict[str, Route]:
     }
 
 
+_ON_A_CPU: dict[str, dict[str, Route]] = {
+    "convolve_codes": {"popcount": _by_popcount, "depthwise": _depthwise, "int8 convolution": _by_int8_convolution},
+    "input_gradient": {
+        "tables": partial(_own_input_gradient, module="input_gradient"),
+        "depthwise": partial(_own_input_gradient, module="depthwise"),
+    },
+    "weight_gradient": {"tables": _weight_gradient_by_tables, "depthwise": _depthwise_weight_gradient},
+}
+_EVERYWHERE: dict[str, dict[str, Route]] = {
+    "convolve_codes": {"int8 matmul": _by_int8_matmul, "float32": _in_floats},
+    "input_gradient": _with_vendor(_input_gradient_by_vendor),
+    "weight_gradient": _with_vendor(_weight_gradient_by_vendor),
+}
+
+
 @cache
 def routes_of(name: str, on_cpu: bool, narrow: bool) -> Routes:
     """The routes of the op `name`, each of which takes a record of its arguments. `narrow` is for 16-bit products."""
-    if name == "convolve_codes":
-        own = (
-            {"popcount": _by_popcount, "int8 convolution": _by_int8_convolution}
-            if on_cpu
-            else _with_triton("conv", name)
-        )
-        candidates = own | {"int8 matmul": _by_int8_matmul, "float32": _in_floats}
-        return Routes(_in_floats, candidates, _same_sums, () if on_cpu else tuple(own))
-    by_tables, by_vendor = {
-        "input_gradient": (_input_gradient_by_tables, _input_gradient_by_vendor),
-        "weight_gradient": (_weight_gradient_by_tables, _weight_gradient_by_vendor),
-    }[name]
-    own = {"tables": by_tables} if on_cpu else _with_triton("conv_backward", name)
+    is_forward = name == "convolve_codes"
+    own = _ON_A_CPU[name] if on_cpu else _with_triton("conv" if is_forward else "conv_backward", name)
     return Routes(
-        lambda given: getattr(conv, name)(REFERENCE, *given),
-        own | _with_vendor(by_vendor),
-        partial(_close_gradients, narrow=narrow),
+        _in_floats if is_forward else lambda given: getattr(conv, name)(REFERENCE, *given),
+        own | _EVERYWHERE[name],
+        _same_sums if is_forward else partial(_close_gradients, narrow=narrow),
         () if on_cpu else tuple(own),
     )
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -15,6 +15,7 @@ from fastbin.layers import QuantLayer
 from fastbin.layers.modules import conv_geometry
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
+_MOST_IMAGE_CHANNELS = 4
 _LAUNCHERS_MARKS = ("ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID")
 
 
@@ -52,14 +53,24 @@ def has_bfloat16() -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def _widen_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if not isinstance(module, nn.Conv2d) or isinstance(module, QuantLayer) or module.stride[1] == 1 or not inputs:
-        return None
-    return conv_geometry(module, inputs[0]).a_stride_wide(inputs[0], module.weight.shape), *inputs[1:]
+def _widen_input(conv: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    return (conv_geometry(conv, inputs[0]).a_stride_wide(inputs[0], conv.weight.shape), *inputs[1:]) if inputs else None
+
+
+def strided_float_convolutions(model: nn.Module) -> list[nn.Module]:
+    """Those that may meet an input narrower than their stride. A stem, which a hook would unfuse, does not."""
+    return [
+        conv
+        for conv in model.modules()
+        if isinstance(conv, nn.Conv2d) and not isinstance(conv, QuantLayer)
+        if conv.stride[1] > 1 and conv.kernel_size[1] > 1 and conv.in_channels > _MOST_IMAGE_CHANNELS
+    ]
 
 
 @contextmanager
-def sound_bfloat16() -> Iterator[None]:
+def sound_bfloat16(convolutions: list[nn.Module]) -> Iterator[None]:
     """Steer PyTorch's own convolutions around the fault that `Geometry.a_stride_wide` describes."""
-    with nn.modules.module.register_module_forward_pre_hook(_widen_input):
+    with ExitStack() as hooks:
+        for conv in convolutions:
+            hooks.enter_context(conv.register_forward_pre_hook(_widen_input))
         yield

@@ -16,7 +16,7 @@ from fastbin.models import regularization
 from fastbin.objectives.base import Objective, Scalars
 from fastbin.training.config import Precision, TrainConfig
 from fastbin.training.graph import GraphedStep
-from fastbin.training.host import has_bfloat16, keep_freed_memory, sound_bfloat16
+from fastbin.training.host import has_bfloat16, keep_freed_memory, sound_bfloat16, strided_float_convolutions
 from fastbin.training.optimizers import create_optimizer, trained_parameters
 from fastbin.training.processes import average_statistics, distribute
 
@@ -54,7 +54,8 @@ class TrainStep:
         self._recomputes = any(getattr(part, "grad_checkpointing", False) for part in objective.modules())
         self._penalises = regularization(objective.model) is not None
         self._halted = torch.zeros((), dtype=torch.bool, device=device)
-        self._guard = sound_bfloat16 if device.type == "cpu" and self.dtype != torch.float32 else nullcontext
+        is_exposed = device.type == "cpu" and self.dtype != torch.float32
+        self._guarded = strided_float_convolutions(objective) if is_exposed else []
         self._names: list[str] = []
         self.graph: GraphedStep | None = None
         if device.type == "cpu":
@@ -113,7 +114,7 @@ class TrainStep:
         parts = self.parts(batch)
         no_sync = getattr(self._module, "no_sync", nullcontext)
         for number, (part, share) in enumerate(parts, start=1):
-            with nullcontext() if number == len(parts) else no_sync(), self._guard():
+            with nullcontext() if number == len(parts) else no_sync(), sound_bfloat16(self._guarded):
                 loss, scalars = self.loss(part, self._module)
                 self.scaler.scale(loss if share == 1 else loss * share).backward()
             for name, value in {"loss": loss, **scalars}.items():

@@ -59,7 +59,7 @@ def accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device)
     return output.cpu(), plain_conv(x.double(), value.double(), geometry).float()
 
 
-@pytest.fixture(params=["kernels", "int8 convolution", "int8 matmul", "float reference"])
+@pytest.fixture(params=["kernels", "int8 convolution", "int8 matmul", "depthwise", "float reference"])
 def arithmetic(request, monkeypatch):
     """A route that does not cover a case hands it on to the next."""
     monkeypatch.setattr(routes, "_FEWEST_PRODUCTS", 0)

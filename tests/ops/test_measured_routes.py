@@ -103,12 +103,14 @@ def test_nothing_is_timed_under_deterministic_algorithms(monkeypatch):
         assert (race.winner(), race.timed) == ("slow", 0)
 
 
-def products(rule, window, dtype, device):
+def products(rule, window, dtype, device, groups=1):
     """The arguments of each of the three products, for binary weights."""
-    x = torch.randn(2, 32, 6, 6).to(device, dtype, memory_format=torch.channels_last)
-    grid, geometry = grid_for(rule).to(device), list(Geometry(1, 1, *[window // 2] * 4))
+    x = torch.randn(2, 64, 6, 6).to(device, dtype, memory_format=torch.channels_last)
+    grid, geometry = grid_for(rule).to(device), list(Geometry(1, 1, *[window // 2] * 4, groups=groups))
     codes, passes, scale, _ = encode(False, x, grid, rule, True, False, False)
-    signs = torch.randn(64, 32, window, window).sign().to(device, torch.int8, memory_format=torch.channels_last)
+    signs = (
+        torch.randn(64, 64 // groups, window, window).sign().to(device, torch.int8, memory_format=torch.channels_last)
+    )
     scales, upstream = torch.rand(64, device=device), torch.randn(2, 64, 6, 6).to(x, memory_format=torch.channels_last)
     source, kept = (x, x) if rule in rules.KEEPS_INPUT else (codes, passes)
     weight, zero = (signs * scales.view(-1, 1, 1, 1)).to(dtype), grid if rules.has_zero_point(rule) else None
@@ -123,9 +125,9 @@ def products(rule, window, dtype, device):
     }
 
 
-def covering_routes(rule, window, dtype, device, on_cpu):
+def covering_routes(rule, window, dtype, device, on_cpu, groups=1):
     covering = set()
-    for name, given in products(rule, window, dtype, device).items():
+    for name, given in products(rule, window, dtype, device, groups).items():
         choice = routes.routes_of(name, on_cpu, dtype != torch.float32)
         for label, route in choice.candidates.items():
             if (result := route(given)) is not None:
@@ -139,6 +141,7 @@ def covering_routes(rule, window, dtype, device, on_cpu):
 def test_every_route_of_a_cpu_is_right(rule, dtype):
     covering = set().union(*(covering_routes(rule, window, dtype, CPU, on_cpu=True) for window in (1, 3)))
     assert covering >= {"float32", "vendor's matmul", "vendor's convolution"}
+    assert "depthwise" in covering_routes(rule, 3, dtype, CPU, on_cpu=True, groups=64)
     assert ("popcount" in covering) == (rule not in ("round", "round_lsq"))
 
 

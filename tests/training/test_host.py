@@ -52,7 +52,7 @@ def test_taps_that_see_only_padding_get_no_gradient_in_bfloat16(window, bits):
     if bits:
         conv.weight_quantizer.how = conv.weight_quantizer.how._replace(scale_gradient=False)
     x = torch.randn(8, 32, 4, 1)
-    with torch.autocast("cpu", torch.bfloat16), host.sound_bfloat16():
+    with torch.autocast("cpu", torch.bfloat16), host.sound_bfloat16(host.strided_float_convolutions(conv)):
         output = conv(x)
     for size in (500, 5_000, 50_000, 200_000):  # for uninitialised memory to hold
         torch.full((size,), torch.nan)
