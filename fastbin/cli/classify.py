@@ -25,6 +25,7 @@ from fastbin.data.preprocessing import check_preprocessing_known
 from fastbin.data.sources.folders import entries, image_files, list_images
 from fastbin.errors import FastbinError
 from fastbin.models.conversion.probe import usual_input_shape
+from fastbin.ops.backend import without_tf32
 from fastbin.training.accuracy import evaluate_classifier
 from fastbin.training.confusion import Confusion
 from fastbin.training.sources import may_match_by_count
@@ -44,13 +45,11 @@ class Classifier:
         self.metadata = metadata
         self.preprocessing = preprocessing_of(model)
         self.model = model.to(self.device, torch.float32)
-        if self.device.type == "cuda":
-            # TF32's rounding would move codes.
-            torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        logits = self.model(images.to(self.device, memory_format=torch.channels_last))
+        with without_tf32():
+            logits = self.model(images.to(self.device, memory_format=torch.channels_last))
         is_backbone = not isinstance(logits, Tensor) or logits.dim() != 2 or getattr(self.model, "num_classes", 1) == 0
         if is_backbone or (self.classes and logits.shape[1] != len(self.classes)):
             raise FastbinError(f"{self.source} is a backbone without a classifier. Train one on it first.")

@@ -11,14 +11,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from fastbin.caches import cache_folder
 from fastbin.data.notices import announce
 
 VERSION = "2"
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fastbin"
-    return Path(os.environ.get("FASTBIN_CACHE") or default).expanduser()
 
 
 def cache_path(location: str, kind: str) -> Path:

@@ -170,7 +170,7 @@ def test_a_missing_folder_or_name_gives_the_nearest(tmp_path):
         open_dataset("cfar10")
 
 
-@pytest.mark.parametrize("folder", ["", "train/", "2024/may/"])
+@pytest.mark.parametrize("folder", ["", "train/", "2023/", "2024/may/"])
 def test_images_without_classes_where_no_labels_are_needed(tmp_path, folder):
     write(tmp_path, {f"{folder}{number}.png": marked(number) for number in range(5)})
     dataset = open_dataset(tmp_path, need_labels=False, limit=4)

@@ -9,7 +9,7 @@ import numpy as np
 from filelock import FileLock
 from torchvision import datasets
 
-from fastbin.data.cache import cache_folder
+from fastbin.caches import cache_folder
 from fastbin.data.sources import cifar
 from fastbin.data.sources.base import ArrayImages, FileImages
 from fastbin.data.sources.folders import list_images

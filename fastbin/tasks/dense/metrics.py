@@ -19,7 +19,7 @@ class SegmentationScores:
         self.confusion.update(predicted[None], target[None].long())
 
     def compute(self) -> dict[str, float]:
-        confusion = self.confusion.compute().double()
+        confusion = self.confusion.compute().cpu().double()
         if not confusion.any():
             raise FastbinError("Every pixel of the evaluation masks is void.")
         right = confusion.diagonal()
@@ -37,12 +37,13 @@ class DepthScores:
         self.log_rmse, self.rmse = MeanSquaredError(squared=False), MeanSquaredError(squared=False)
         self.abs_rel, self.delta1 = MeanAbsolutePercentageError(), MeanMetric()
         self.metrics = {name: getattr(self, name) for name in ("log_rmse", "rmse", "abs_rel", "delta1")}
+        self.device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
         for metric in self.metrics.values():
-            metric.to(device).set_dtype(torch.float64)
+            metric.to(self.device).set_dtype(torch.float64)
 
     def update(self, predicted: Tensor, target: Tensor) -> None:
         measured = target > 0
-        predicted, target = predicted[measured].double(), target[measured].double()
+        predicted, target = (depths[measured].to(self.device).double() for depths in (predicted, target))
         self.log_rmse.update(predicted.log(), target.log())
         self.rmse.update(predicted, target)
         self.abs_rel.update(predicted, target)
