@@ -60,7 +60,7 @@ def main(settings: Settings) -> int:
         print("\n".join(task.name for job in jobs for task in job))
         return 0
     on_gpu = settings.on_gpu
-    notice = "" if on_gpu else " These are timings of the PyTorch reference path, not of the Triton kernels."
+    notice = "" if on_gpu else " These are timings of the CPU's kernels, not of Triton's."
     print(f"{stamp()['hardware']}: {settings.size} sizes, {settings.precision}.{notice}", flush=True)
     run = earlier[0]["run"] if earlier else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     runner = Runner(plan, settings, run, settings.parallel or (max(cores() // 2, 1) if on_gpu else 1))

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench" / "results"
-PACKAGES = ("torch", "triton", "timm", "pillow", "brevitas", "torchao", "onnxruntime")
+PACKAGES = ("torch", "triton", "numba", "timm", "pillow", "brevitas", "torchao", "onnxruntime", "openvino")
 
 
 def append_row(path: Path, row: Row) -> Row:

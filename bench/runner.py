@@ -26,6 +26,8 @@ LOG = "workers.log"
 
 def _inductor_settings(job: Job, parallel: int) -> dict[str, str]:
     """A stopped worker may hold a lock in Inductor's cache, so each job has its own, which a later run finds again."""
+    if parallel == 1:
+        return {}
     usual = os.getenv("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
     return {
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(usual, f"bench-{zlib.crc32(job[-1].name.encode()):08x}"),

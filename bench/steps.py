@@ -24,7 +24,6 @@ from fastbin.training.graph import WARMUP_STEPS
 OWN_LOOP = "fastbin, own loop"
 FLOAT = "float, compiled"
 BATCHES = 4
-COMPILED_ON_A_CPU = ("CMIM resnet20_cifar",)
 
 Step = Callable[[int], Tensor]
 """Trains on the batch of this number, and gives the loss."""
@@ -47,9 +46,8 @@ def step_jobs(settings: Settings) -> tuple[list[Job], list[Job]]:
         if settings.on_gpu:
             first += [job(OURS, "eager", OWN_LOOP, *libraries), job("compiled"), job(FLOAT)]
             later += [job(f"{library}, compiled") for library in libraries] + [job("compiled, max-autotune")]
-        else:  # it has no graph, so a user's own loop is the same step; and compiling takes minutes
-            first += [job(OURS, "eager", *libraries, "float")]
-            later += [job("compiled")] if workload.name in COMPILED_ON_A_CPU else []
+        else:  # it has no graph, so a user's own loop is the same step
+            first += [job(OURS, "compiled", "eager", *libraries, "float")]
     return first, sorted(later, key=lambda job: "autotune" in job[0].contender)
 
 
@@ -117,7 +115,7 @@ def _fastbin_step(
         return trainer(batches[number])
 
     def settle() -> Step:
-        for number in range(WARMUP_STEPS + 1 if settings.on_gpu else 0):
+        for number in range(WARMUP_STEPS + 1 if settings.on_gpu or settings.size != "toy" else 0):
             step(number % BATCHES)
         if contender == OURS and recipe_step.graph is not None and not recipe_step.graph.replays:
             raise RuntimeError("The step was not captured.")

@@ -9,6 +9,7 @@ import torch
 
 from bench.rows import RESULTS, Row
 from bench.timing import Timing
+from fastbin.training.host import has_bfloat16
 
 Section = Literal["tests", "ceilings", "steps", "kernels", "interfaces", "scripts"]
 Size = Literal["full", "small", "toy"]
@@ -22,7 +23,7 @@ HAS_GPU = torch.cuda.is_available()
 class Settings:
     output: Path = RESULTS
     """The folder of the rows and logs."""
-    minutes: float = 9.0 if HAS_GPU else 5.5
+    minutes: float = 9.0 if HAS_GPU else 60.0
     """The whole run ends within this time. What it did not reach is listed."""
     only: tuple[str, ...] = ()
     """Run the tasks whose name, "section/case/contender", holds any of these words."""
@@ -32,7 +33,7 @@ class Settings:
     """Print the tasks in their order, and run none."""
     size: Size = "full" if HAS_GPU else "small"
     """full is for a GPU and small for a CPU. toy only rehearses."""
-    precision: Literal["bf16", "fp32"] = "bf16" if HAS_GPU else "fp32"
+    precision: Literal["bf16", "fp32"] = "bf16" if HAS_GPU or has_bfloat16() else "fp32"
     """Of autocast, for fastbin and the peers alike. The default is that of the recipes."""
     parallel: int | None = None
     """Processes that compile at once. All others are stopped while one measures. None suits the machine."""
@@ -52,7 +53,7 @@ class Settings:
     @property
     def seconds(self) -> float:
         """For the samples of one step. A kernel gets a fifth of it."""
-        return self.sized(1.0, 0.75, 0.0)
+        return self.sized(1.0, 2.0, 0.0)
 
     def sized(self, full: Choice, small: Choice, toy: Choice) -> Choice:
         return {"full": full, "small": small, "toy": toy}[self.size]

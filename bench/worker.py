@@ -8,10 +8,12 @@ from multiprocessing.connection import Connection
 import torch
 
 from bench import turns
+from fastbin.training.host import keep_freed_memory
 
 
 def work(runner: Connection) -> None:
     turns.runner = runner
+    keep_freed_memory()  # as the recipes do, so for the peers too
     plan, settings, names = runner.recv()
     tasks = {task.name: task for job in plan(settings) for task in job}
     gc.freeze()  # or each collection would walk over all that PyTorch has imported

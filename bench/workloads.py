@@ -65,9 +65,9 @@ class Workload:
     def at(self, size: Size) -> "Workload":
         cifar = self.model.endswith("_cifar")
         if size == "small":
-            images = 32 if self.model == "resnet20_cifar" else 16 if cifar else 8
+            images = 128 if self.model == "resnet20_cifar" else 32 if cifar else 16
             views = 2 if self.method == "SSQL" else 1
-            return replace(self, side=32 if cifar else 96, batch=images // views, bank=16384)
+            return replace(self, side=32 if cifar else 128, batch=images // views, bank=16384)
         if size == "toy":
             return replace(self, side=8 if cifar else 32, batch=8, negatives=32, bank=32, head_width=16)
         return self

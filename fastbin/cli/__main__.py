@@ -10,6 +10,7 @@ import tyro
 
 from fastbin.cli.check import check
 from fastbin.cli.classify import evaluate, predict
+from fastbin.cli.latency import bench
 from fastbin.cli.listing import list_names
 from fastbin.cli.model_files import export, summary
 from fastbin.cli.plot import PLOTS
@@ -31,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate,
     "predict": predict,
     "export": export,
+    "bench": bench,
     "check": check,
     "list": list_names,
     "plot": plot,  # its line in --help: the figures have a parser of their own

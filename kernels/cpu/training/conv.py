@@ -102,15 +102,15 @@ class _Codes(NamedTuple):
 
 
 @traced
-def _pack_inputs(image: Value, codes: _Codes, plan: _Plan, bits: Memory, seen: Memory) -> None:
+def _pack_inputs(image: Value, codes: _Codes, plan: _Plan, bits: Memory, seen: Memory, *, lanes: int) -> None:
     words, found = ceil_div(codes.channels, _WORD), [Variable(v.scalar(0)) for _ in (_BELOW, _LOW)]
     for y in span(0, codes.height):
         for x in span(0, codes.width):
             pixel = ((image * codes.height + y) * codes.width + x) * codes.channels
             padded = ((image * plan.height + y + plan.top) * plan.width + x + plan.left) * words
             for word in span(0, words):
-                count = v.minimum(codes.channels - word * _WORD, _WORD)
-                own = v.load(codes.data, pixel + word * _WORD, _WORD, count)
+                count = v.scalar(lanes) if lanes else v.minimum(codes.channels - word * _WORD, _WORD)
+                own = v.load(codes.data, pixel + word * _WORD, lanes or _WORD, None if lanes else count)
                 high, low, below = (
                     v.convert(v.to_bits(own == codes.high - step), int64) & (1 << count) - 1 for step in range(3)
                 )
@@ -134,14 +134,14 @@ class _Epilogue(NamedTuple):
 @traced
 def _convolve(
     task: Value, bits: Memory, filters: _Filters, plan: _Plan, epilogue: _Epilogue, out: Memory, pixels: Value,
-    *, lanes: int,
+    *, lanes: int, whole: bool,
 ) -> None:  # fmt: skip
     shares, width = ceil_div(plan.place_count, plan.task_places), ceil_div(filters.count, lanes) * lanes
     group, first = task // shares, task % shares * plan.task_places
     last = v.minimum(v.minimum(first + plan.task_places, plan.place_count), pixels - group * plan.place_count)
     own = v.advance(bits, group * plan.images * plan.height * plan.width * ceil_div(filters.channels, _WORD))
     for column in span(0, filters.count, lanes):
-        words, count = v.advance(filters.words, column * plan.step_count), filters.count - column
+        words, count = v.advance(filters.words, column * plan.step_count), None if whole else filters.count - column
         for tile in span(first, last, _TILE_ROWS):
             places = [v.minimum(tile + row, last - 1) for row in range(_TILE_ROWS)]  # a short tile repeats its end
             starts = [v.advance(own, v.read(plan.places, 2 * place)) for place in places]
@@ -187,8 +187,9 @@ def convolve_bits(
     if misfits.item():
         return None
     images = codes.shape[0]
+    whole_lanes = WIDTH if channels == WIDTH else 0 if channels % _WORD else _WORD  # 0 reads under a mask
     bits = packed.new_zeros((images, plan.height, plan.width, words))
-    _pack_inputs(images, _Codes(dense(codes), *codes.shape[1:], high), plan, bits, seen)
+    _pack_inputs(images, _Codes(dense(codes), *codes.shape[1:], high), plan, bits, seen, lanes=whole_lanes)
     has_below, has_low = seen.tolist()
     if has_below and has_low:
         return None
@@ -198,5 +199,7 @@ def convolve_bits(
     out = allocate((images, count, *size), dtype)
     tasks = ceil_div(images, plan.images) * ceil_div(plan.place_count, plan.task_places)
     epilogue = _Epilogue(offsets, gap, factor, dense(bias))
-    _convolve(tasks, bits, filters, plan, epilogue, out, images * size[0] * size[1], lanes=lanes)
+    _convolve(
+        tasks, bits, filters, plan, epilogue, out, images * size[0] * size[1], lanes=lanes, whole=count % lanes == 0
+    )
     return out

@@ -155,7 +155,15 @@ def _fill_tables(
 
 @traced
 def _input_gradient(
-    task: Value, upstream: _Images, filters: _Filters, band: _Band, stride: Value, gradient: _Images, *, lanes: int
+    task: Value,
+    upstream: _Images,
+    filters: _Filters,
+    band: _Band,
+    stride: Value,
+    gradient: _Images,
+    *,
+    lanes: int,
+    whole: bool,
 ) -> None:
     own = tables.stack_room(int32)
     first_image, first_line = task // band.per_image * band.images, task % band.per_image * band.lines
@@ -174,7 +182,7 @@ def _input_gradient(
                     pixel = first_image + image, first_line * stride + phase_y + y, phase_x + x
                     with when(gradient.holds(*pixel)):
                         at = gradient.start_of(*pixel) + channel
-                        write_floats(gradient.data, at, total, gradient.channels - channel)
+                        write_floats(gradient.data, at, total, None if whole else gradient.channels - channel)
 
 
 def input_gradient(upstream: Tensor, weight: Tensor, geometry: list[int], shape: list[int]) -> Tensor | None:
@@ -195,5 +203,7 @@ def input_gradient(upstream: Tensor, weight: Tensor, geometry: list[int], shape:
         return None
     gradient, bands = allocate(shape, torch.bfloat16), ceil_div(shape[0], band.images) * band.per_image
     given = _Images(dense(upstream), *upstream.shape)
-    _input_gradient(bands, given, filters, band, axes[0].stride, _Images(gradient, *shape), lanes=lanes)
+    _input_gradient(
+        bands, given, filters, band, axes[0].stride, _Images(gradient, *shape), lanes=lanes, whole=inputs % lanes == 0
+    )
     return gradient
