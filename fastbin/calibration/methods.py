@@ -16,6 +16,7 @@ from fastbin.layers import quantized_layers, unfused
 from fastbin.models.conversion.convert import check_trainable
 from fastbin.models.examples import evaluating, unwrapped
 from fastbin.models.precision import modules_of
+from fastbin.ops.backend import use_backend, without_tf32
 from fastbin.quantizers import RunningRange
 
 Method = Literal["fit", "minmax"]
@@ -59,7 +60,9 @@ def calibrate(model: Model, batches: Iterable[Any], method: Method = "fit") -> M
 def measuring(model: nn.Module) -> Iterator[None]:
     """Evaluation, module by module, whatever autocast or inference mode the caller is in."""
     device = next(model.parameters(), torch.empty(0)).device
-    with torch.inference_mode(False), evaluating(model), torch.autocast(device.type, enabled=False), unfused():
+    # Each shape comes up too seldom to repay the timing of its routes, whose winners could also vary between runs.
+    backend = use_backend("torch") if device.type == "cpu" else without_tf32()
+    with torch.inference_mode(False), evaluating(model), torch.autocast(device.type, enabled=False), unfused(), backend:
         yield
 
 

@@ -52,7 +52,7 @@ def fit_filters(filters: Tensor, data: Regression, levels: Levels) -> Rounded:
     # With H = L Lᵀ the loss is the squared norm of (error @ L), whose last entry depends on the last column alone.
     # So the columns go from last to first: the inputs that vary most come first, while others can make up for them.
     pivots = factor.diagonal(dim1=1, dim2=2)
-    scales = torch.stack([_plain_scale(refitted, pivots.square(), levels) * share for share in _TRIED], 1)
+    scales = torch.stack([plain_scale(refitted, pivots.square(), levels) * share for share in _TRIED], 1)
     steps = rearrange(refitted[:, None] / scales[..., None], "g tried o k -> g k (tried o)").contiguous()
     rounded, misses = _round_with_feedback(steps, factor / pivots[:, None], levels)
     losses = (pivots.square()[:, None] @ misses.square_()).view_as(scales) * scales.square()
@@ -76,7 +76,7 @@ def _damped_cholesky(covariance: Tensor, rows: int) -> Tensor:
     return factor
 
 
-def _plain_scale(filters: Tensor, importance: Tensor, levels: Levels) -> Tensor:
+def plain_scale(filters: Tensor, importance: Tensor, levels: Levels) -> Tensor:
     """Each filter's scale with the least weighted error when every weight goes to its nearest level."""
     largest = filters.abs().amax(2, keepdim=True)
     whole = largest.where(largest > 1e-20, 1e-8) / (levels.highest + 0.5)

@@ -51,6 +51,18 @@ def _refuse_to_lose(path: Path) -> None:
         raise FastbinError(f"{path} is a trainable model, and an export cannot be trained further. {_ANOTHER_NAME}")
 
 
+def check_target(path: Path, qdq: bool = False) -> None:
+    """Refuse a path that `export` could not or would not write."""
+    is_onnx = path.suffix.lower() == ONNX_SUFFIX
+    if not is_onnx and path.suffix.lower() != PACKED_SUFFIX:
+        raise FastbinError(f"The name of an export ends in {PACKED_SUFFIX} or {ONNX_SUFFIX}, unlike {path}.")
+    if qdq and not is_onnx:
+        raise FastbinError(f"The QDQ form is one of ONNX files, and {path} is not one.")
+    if is_onnx:
+        require_for_onnx("onnx", "onnxscript", "onnxruntime")
+    _refuse_to_lose(path)
+
+
 def _has_heads(model: nn.Module) -> bool:
     """Whether it is a detection, segmentation or depth model. Importing their class would slow every `load`."""
     return hasattr(model, "load_heads")
@@ -133,17 +145,11 @@ def export(
     """
     target, model = Path(path).expanduser(), unwrapped(model)
     is_onnx, metadata = target.suffix.lower() == ONNX_SUFFIX, _metadata(model, metadata)
-    if not is_onnx and target.suffix.lower() != PACKED_SUFFIX:
-        raise FastbinError(f"The name of an export ends in {PACKED_SUFFIX} or {ONNX_SUFFIX}, unlike {path}.")
     if kind_of(model) == "onnx":
         raise FastbinError("An ONNX model cannot be exported again. Start from its run folder or packed file.")
-    if qdq and not is_onnx:
-        raise FastbinError(f"The QDQ form is one of ONNX files, and {path} is not one.")
     if into is not None and is_onnx:
         raise FastbinError("An ONNX file holds the model's code too, so it is not loaded `into` anything.")
-    if is_onnx:
-        require_for_onnx("onnx", "onnxscript", "onnxruntime")
-    _refuse_to_lose(target)
+    check_target(target, qdq)
     with ExitStack() as stack:
         devices = {"cpu", *(tensor.device.type for tensor in chain(model.parameters(), model.buffers()))}
         for device in filter(torch.amp.is_autocast_available, devices):
