@@ -69,7 +69,8 @@ def test_a_hook_is_called_and_what_it_returns_is_used(name, fusing_references):
 
 def test_a_layer_gets_its_codes_from_the_unit_before_it(fusing_references, monkeypatch):
     stage, x, encoded = blocks()[1][2:4], torch.randn(2, 8, 8, 8), []
-    stage(x)  # the first pass takes each layer's range from its input
+    for _ in range(3):  # the first passes take each layer's range from its input
+        stage(x)
     encode = quantize.encode
     monkeypatch.setattr(quantize, "encode", lambda *args: (encoded.append(args[1].shape[1]), encode(*args))[1])
     stage(x)
