@@ -1,6 +1,6 @@
 """Train binary and 2-8 bit vision networks."""
 
-from fastbin.calibration import calibrate
+from fastbin.calibration import allocate_bits, calibrate, sensitivity
 from fastbin.deploy import export
 from fastbin.errors import FastbinError
 from fastbin.fusion import Shortcut, Unit, register_block
@@ -34,6 +34,7 @@ __all__ = [
     "Shortcut",
     "Unit",
     "after_step",
+    "allocate_bits",
     "batched_weights",
     "calibrate",
     "create_model",
@@ -47,6 +48,7 @@ __all__ = [
     "register_scheme",
     "register_surrogate",
     "save",
+    "sensitivity",
     "set_bits",
     "start_epoch",
     "summary",

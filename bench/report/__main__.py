@@ -1,4 +1,4 @@
-"""Remake the tables and plots of docs/performance.md and docs/results.md from the rows in bench/results."""
+"""Remake the tables and plots in bench/ and the manual's headlines from the rows in bench/results."""
 
 import sys
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import tyro
 
 from bench.report.accuracy import accuracy_parts
 from bench.report.comparisons import machines
+from bench.report.headlines import accuracy_headline, speed_headline
 from bench.report.markdown import fill
 from bench.report.others import counts_part, deploy_part, loader_part
 from bench.report.plots import plots
@@ -20,20 +21,24 @@ class Config:
     add: tuple[Path, ...] = ()
     """Output folders of runs made elsewhere. Their rows join the stored ones first."""
     results: Path = RESULTS
-    docs: Path = ROOT / "docs"
+    root: Path = ROOT
+    """The folder that holds bench/ and docs/."""
 
 
-def pages(results: Path, docs: Path) -> dict[Path, str]:
+def pages(results: Path, root: Path) -> dict[Path, str]:
     """Each page as it should be."""
-    counts = read_rows(results / "counts.jsonl")
+    timings, counts, loader, deploy = (
+        read_rows(results / f"{name}.jsonl") for name in ("timings", "counts", "loader", "deploy")
+    )
+    topics = {file.stem: read_rows(file) for file in sorted(results.glob("accuracy/*.jsonl"))}
     parts = {
-        "performance.md": timing_parts(machines(read_rows(results / "timings.jsonl")), counts)
-        | {"counts": counts_part(counts)}
-        | {"loader": loader_part(read_rows(results / "loader.jsonl"))}
-        | {"deploy": deploy_part(read_rows(results / "deploy.jsonl"))},
-        "results.md": accuracy_parts({file.stem: read_rows(file) for file in sorted(results.glob("accuracy/*.jsonl"))}),
+        "bench/timings.md": timing_parts(machines(timings), counts)
+        | {"counts": counts_part(counts), "loader": loader_part(loader), "deploy": deploy_part(deploy)},
+        "bench/accuracy.md": accuracy_parts(topics),
+        "docs/performance.md": {"speed": speed_headline(machines(timings), deploy)},
+        "docs/results.md": {"accuracy": accuracy_headline([row for rows in topics.values() for row in rows])},
     }
-    return {docs / name: fill((docs / name).read_text(encoding="utf-8"), own) for name, own in parts.items()}
+    return {root / name: fill((root / name).read_text(encoding="utf-8"), own) for name, own in parts.items()}
 
 
 def main(config: Config) -> None:
@@ -43,12 +48,12 @@ def main(config: Config) -> None:
             raise ValueError(f"{folder} holds no rows.")
         for file in files:
             merge_rows(file, config.results / file.relative_to(folder))
-    for path, page in pages(config.results, config.docs).items():
+    for path, page in pages(config.results, config.root).items():
         path.write_text(page, encoding="utf-8")
     timings, counts = (read_rows(config.results / f"{name}.jsonl") for name in ("timings", "counts"))
-    (config.docs / "images").mkdir(exist_ok=True)
+    (config.root / "bench" / "images").mkdir(exist_ok=True)
     for name, figure in plots(machines(timings), counts).items():
-        figure.savefig(config.docs / "images" / name)
+        figure.savefig(config.root / "bench" / "images" / name)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md."""
+"""The tables of bench/accuracy.md."""
 
 import re
 import statistics
@@ -32,7 +32,7 @@ def _place_in_list(row: Row) -> tuple[int, int]:
     return len(TABLES) + (not row["table"].startswith("CIFAR")), 0
 
 
-def _spread(values: list[float]) -> str:
+def spread(values: list[float]) -> str:
     """The mean, and over several seeds the standard deviation."""
     mean = statistics.mean(values)
     if all(isinstance(value, int) for value in values) and len(set(values)) == 1:
@@ -62,7 +62,7 @@ def _table(title: str, rows: list[Row]) -> str:
             metrics, seconds = _metrics(runs), [run["seconds"] for run in runs if run.get("seconds")]
             lines.append(
                 {"Run": label}
-                | {name: _spread(values) for name, values in metrics.items()}
+                | {name: spread(values) for name, values in metrics.items()}
                 | {"Paper's top1": published_top1(place, label) if "top1" in metrics else None}
                 | {"Seeds": ", ".join(str(run["seed"]) for run in runs if run["seed"] is not None) or None}
                 | {"Seconds": number(statistics.mean(seconds)) if seconds else None}

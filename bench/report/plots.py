@@ -1,4 +1,4 @@
-"""The pictures of docs/performance.md."""
+"""The pictures of bench/timings.md."""
 
 from collections.abc import Mapping
 

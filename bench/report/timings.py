@@ -17,7 +17,7 @@ def timing_parts(machines: list[Machine], counts: list[Row]) -> dict[str, str]:
         found = [paragraphs(f"**{_title(machine)}**", part) for machine, part in parts if part]
         return paragraphs(*found) or "No timing is stored."
 
-    no_gpu = "**No GPU timing is stored**: the Triton kernels have not been timed, and every goal is still open."
+    no_gpu = "**No GPU timing is stored**: the Triton kernels have not been timed."
     has_gpu = any(machine.has_gpu for machine in machines)
     return {
         "machines": paragraphs(None if has_gpu else no_gpu, table(list(map(_machine, machines))) if machines else None),
@@ -28,8 +28,7 @@ def timing_parts(machines: list[Machine], counts: list[Row]) -> dict[str, str]:
 
 
 def _title(machine: Machine) -> str:
-    path = "" if machine.has_gpu else ": the PyTorch reference path"
-    return text(f"{machine.hardware}, {machine.precision}, {machine.size} sizes{path}")
+    return text(f"{machine.hardware}, {machine.precision}, {machine.size} sizes")
 
 
 def _machine(machine: Machine) -> Line:
@@ -51,7 +50,6 @@ def _machine(machine: Machine) -> Line:
         if "passed" in tests
         else tests.get("error"),
         "Software": provenance(rows),
-        "Tile table": ", ".join(dict.fromkeys(row["tiles"] for row in rows if "tiles" in row)) or None,
     }
 
 

@@ -1,1 +1,1 @@
-"""The ranked list of training runs behind docs/results.md, and the command that runs it."""
+"""The ranked list of training runs behind bench/accuracy.md, and the command that runs it."""

@@ -168,7 +168,7 @@ def main(config: Config) -> int:
         succeeded = [future.result() for future in started.values()]
     finally:
         pool.shutdown(cancel_futures=True)
-    print(f"{sum(succeeded)} of {len(runs)} runs done. `python -m bench.report` remakes docs/results.md.")
+    print(f"{sum(succeeded)} of {len(runs)} runs done. `python -m bench.report` remakes the tables.")
     return 0 if all(succeeded) else 1
 
 

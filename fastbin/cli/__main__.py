@@ -14,6 +14,7 @@ from fastbin.cli.latency import bench
 from fastbin.cli.listing import list_names
 from fastbin.cli.model_files import export, summary
 from fastbin.cli.plot import PLOTS
+from fastbin.cli.quantize import quantize
 from fastbin.errors import FastbinError
 from fastbin.plugins import load_plugins
 
@@ -29,6 +30,7 @@ def plot() -> None:
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "summary": summary,
+    "quantize": quantize,
     "eval": evaluate,
     "predict": predict,
     "export": export,

@@ -6,32 +6,34 @@ import shutil
 import pytest
 
 from bench.report.__main__ import Config, main, pages
+from bench.report.headlines import ENGINE_TABLE
 from bench.report.markdown import fill
 from bench.rows import RESULTS, ROOT, append_row
 
-DOCS = ROOT / "docs"
+PAGES = ("bench/timings.md", "bench/accuracy.md", "docs/performance.md", "docs/results.md")
 
 
 def test_the_docs_match_the_stored_rows():
-    for path, page in pages(RESULTS, DOCS).items():
+    for path, page in pages(RESULTS, ROOT).items():
         assert path.read_text(encoding="utf-8") == page, "run `python -m bench.report`"
         for picture in re.findall(r"\]\((images/[^)]+)\)", page):
-            assert (DOCS / picture).exists()
+            assert (path.parent / picture).exists()
 
 
 @pytest.fixture
 def report(tmp_path):
-    """Adds made-up rows as if from another machine, and gives both pages."""
-    for name in ("performance.md", "results.md"):
-        shutil.copy(DOCS / name, tmp_path)
+    """Adds made-up rows as if from another machine, and gives all pages."""
+    for name in PAGES:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
 
     def make(**files):
         for name, rows in files.items():
             for row in rows:
                 file = "accuracy/topic.jsonl" if name == "accuracy" else f"{name}.jsonl"
                 append_row(tmp_path / "out" / file, {"hardware": "Test card"} | row)
-        main(Config(add=(tmp_path / "out",), results=tmp_path / "results", docs=tmp_path))
-        return "".join((tmp_path / name).read_text(encoding="utf-8") for name in ("performance.md", "results.md"))
+        main(Config(add=(tmp_path / "out",), results=tmp_path / "results", root=tmp_path))
+        return "".join((tmp_path / name).read_text(encoding="utf-8") for name in PAGES)
 
     return make
 
@@ -84,7 +86,22 @@ def test_ratios_are_against_the_best_peer_of_the_same_run(report, tmp_path):
     assert "5 passed, 0 failed, cut short" in page
     assert "No GPU timing is stored" not in page
     assert "toy" not in page
-    assert (tmp_path / "images" / "steps-test-card-full-bf16.png").exists()
+    assert (tmp_path / "bench" / "images" / "steps-test-card-full-bf16.png").exists()
+
+
+def test_the_headline_sets_each_job_beside_its_fastest_peer(report):
+    steps = [step(name, ms, "CMIM resnet18") for name, ms in {"fastbin": 10, "eager": 50, "compiled": 25}.items()]
+    engine = {
+        "table": ENGINE_TABLE,
+        "model": "resnet18",
+        "scheme": "reactnet",
+        "pixels": "224",
+        "batch": 1,
+        "packed": 2.0,
+    }
+    page = report(timings=steps, deploy=[engine | {"float ORT": 1.0, "int8 ORT": 6.0, "int8 OpenVINO": 5.0}])
+    assert "| Step: CMIM resnet18, 256 x 224 px | 10.0 | 25.0 (compiled) | 2.50x |" in page
+    assert "| Packed: reactnet resnet18, 1 x 224 px | 2.00 | 5.00 (int8 OpenVINO) | 2.50x |" in page
 
 
 def run(label, seed, table="CIFAR-100 test, resnet18_cifar", **metrics):
