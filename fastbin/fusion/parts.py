@@ -57,7 +57,7 @@ def present(block: nn.Module, *names: str) -> list[Step]:
 
 def repays_fusing(tensor: Tensor) -> bool:
     """Whether kernels run on this tensor. Without them, only a ResNet gains from fusing, in memory."""
-    return is_fusing() and uses_kernels(tensor)
+    return is_fusing() and bool(uses_kernels(tensor))
 
 
 def is_fusable_conv(conv: nn.Module | None) -> bool:

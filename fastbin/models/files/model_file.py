@@ -110,6 +110,17 @@ def _taken(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
 
 
+def named_architecture(fields: dict[str, Any] | None, path: object) -> Architecture | None:
+    """The architecture of a file's header, which may name a registered net and nothing else: no hub, no other file."""
+    if not fields:
+        return None
+    architecture = Architecture(**fields)
+    check_model_name(architecture.name)
+    if refused := sorted({*WEIGHT_ARGUMENTS, "scheme", "overrides", "name"} & architecture.arguments.keys()):
+        raise FastbinError(f"{path} asks for {', '.join(refused)}, which a model file may not.")
+    return architecture
+
+
 def read_model_file(source: str | PathLike[str]) -> ModelFile:
     """Read a model file, or the model of a run folder."""
     path = Path(source) / RUN_MODEL if Path(source).is_dir() else Path(source)
@@ -134,12 +145,7 @@ def read_model_file(source: str | PathLike[str]) -> ModelFile:
                 f"{path} has format version {header['version']}, "
                 f"and this fastbin reads up to {FORMAT_VERSION}. Upgrade fastbin."
             )
-        architecture = header["architecture"] and Architecture(**header["architecture"])
-        if architecture:
-            # A file names a registered net and nothing else: no hub, no other file.
-            check_model_name(architecture.name)
-            if refused := sorted({*WEIGHT_ARGUMENTS, "scheme", "overrides", "name"} & architecture.arguments.keys()):
-                raise FastbinError(f"{path} asks for {', '.join(refused)}, which a model file may not.")
+        architecture = named_architecture(header["architecture"], path)
         plan = Plan.from_dict(header["plan"])
         state = with_current_keys(tensors, plan) if header["version"] == 1 else tensors
         return ModelFile(architecture, plan, state, header["metadata"], extra, header["kind"], factors)

@@ -80,10 +80,11 @@ def _fits(model: nn.Module, file: ModelFile, saved: dict[str, Tensor]) -> dict[s
     """What calibration found, for the layers that have both the file's weights and its kinds of quantizer."""
     by_layer: dict[str, dict[str, Tensor]] = {}
     for key, tensor in file.state.items():
-        layer, is_fit, part = key.rpartition(".fit.")
+        owner, is_fit, part = key.rpartition(".fit.")
         if is_fit:
-            by_layer.setdefault(layer, {})[part] = tensor
-    by_plain_name, fits = {_plain(name): name for name in by_layer}, {}
+            by_layer.setdefault(owner, {})[part] = tensor
+    by_plain_name = {_plain(name): name for name in by_layer}
+    fits: dict[str, Tensor] = {}
     for name, layer in quantized_layers(model).items():
         if (source := by_plain_name.get(_plain(name))) is None:
             continue
