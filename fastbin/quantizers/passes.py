@@ -2,19 +2,30 @@
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fastbin.quantizers.ranged import RangedInput
 from fastbin.quantizers.running_range import RunningRange
+
+
+def _is_blank(inputs: Any) -> Tensor | None:
+    """Whether each float tensor holds one number throughout. None if there is no such tensor."""
+    floats = [x for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 1]
+    if not floats:
+        return None
+    return torch.stack([(x.amin() == x.amax()).to(floats[0].device) for x in floats]).all()
 
 
 class _PassHooks:
     def __init__(self, ranges: list[RunningRange]) -> None:
         self.ranges = ranges
 
-    def open(self, *_: Any) -> None:
+    def open(self, _: nn.Module, inputs: Any) -> None:
+        is_blank = _is_blank(inputs) if any(running.looks_ahead for running in self.ranges) else None
         for running in self.ranges:
-            running.open_pass(self)
+            running.open_pass(self, is_blank)
 
     def close(self, *_: Any) -> None:
         for running in self.ranges:

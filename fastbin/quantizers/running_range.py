@@ -51,6 +51,8 @@ class _Pass:
     before: Tensor | None = None
     """The state before the pass, if the pass looked ahead."""
     is_untrained: Tensor | None = None
+    is_blank: Tensor | None = None
+    """Whether the model's input is one number throughout, as in a shape check, and so no data."""
 
 
 class _Step:
@@ -125,9 +127,8 @@ class RunningRange(nn.Module):
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether any batch was seen, other than a shape check on zeros. This reads from the device."""
-        row = self.state[0].tolist()
-        return row[BATCHES] > 0 and (row[MAGNITUDE] > 0 or bool(self.trials_left == 0))
+        """Whether any data was seen. This reads from the device."""
+        return bool(self.state[0, BATCHES] > 0)
 
     @property
     def is_missing(self) -> bool:
@@ -220,9 +221,9 @@ class RunningRange(nn.Module):
         if self._pass.opened_by is None:
             self._end_pass()
 
-    def open_pass(self, opener: object) -> None:
+    def open_pass(self, opener: object, is_blank: Tensor | None) -> None:
         if self._pass.opened_by is None:
-            self._pass.opened_by = opener
+            self._pass.opened_by, self._pass.is_blank = opener, is_blank
 
     def close_pass(self, opener: object) -> None:
         if self._pass.opened_by is opener:
@@ -240,18 +241,24 @@ class RunningRange(nn.Module):
                 self.trials_left.sub_(1).clamp_(min=0)
             this.observed = []
         if this.before is not None:
-            self._count_trial(this.before, this.is_untrained)
-            this.before = this.is_untrained = None
+            self._count_trial(this.before, this.is_untrained, this.is_blank)
+        this.before = this.is_untrained = this.is_blank = None
 
-    def _count_trial(self, before: Tensor, is_untrained: Tensor | None) -> None:
+    def _count_trial(self, before: Tensor, is_untrained: Tensor | None, is_blank: Tensor | None) -> None:
         counts = before[0, BATCHES] > 0
-        self.trials_left.sub_((counts if is_untrained is None else counts & ~is_untrained).float()).clamp_(min=0)
+        if is_untrained is not None:
+            counts = counts & ~is_untrained
+        if is_blank is not None:
+            is_blank = is_blank.to(before.device)
+            self.state.copy_(before.where(is_blank, self.state))
+            counts = counts & ~is_blank
+        self.trials_left.sub_(counts.float()).clamp_(min=0)
         if torch.compiler.is_compiling():
             # Counting would compile each step anew. A learned range looks ahead until `start_epoch`.
             self.is_primed = is_untrained is None
             return
-        if is_untrained is not None and host.is_readable(is_untrained) and is_untrained:
-            self._trial_steps = 0  # backward passes with no optimizer, as in a timing loop
+        if any(idle is not None and host.is_readable(idle) and idle for idle in (is_untrained, is_blank)):
+            self._trial_steps = 0  # as in a timing loop, which may be long
         if self._trial_steps >= _TRIALS:
             self._settle()
         elif is_untrained is None:

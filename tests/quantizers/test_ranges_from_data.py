@@ -188,6 +188,17 @@ def test_without_ranges_each_sample_is_evaluated_by_its_own(scheme, backend, dev
     assert_close(model[1](model[0](x[1:])), calibrated[1](model[0](x[1:])), rtol=1e-3, atol=1e-2)
 
 
+def test_a_blank_image_is_no_data_but_a_dead_layers_zeros_are(tmp_path):
+    model, x = chain("w8a8"), images()
+    for _ in range(5):
+        model(torch.ones_like(x))
+    assert error(model, x) < 0.05
+    nn.init.constant_(model[1].bias, -100)
+    model.train()(x)
+    assert not ranges(model[3]).any()
+    fastbin.export(model, tmp_path / "m.safetensors")
+
+
 @pytest.mark.parametrize("first", [None, "zeros", "nan"])
 @pytest.mark.parametrize("scheme", RANGED)
 def test_without_ranges_there_is_no_export(scheme, first, tmp_path):
