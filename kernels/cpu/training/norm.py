@@ -64,15 +64,14 @@ def statistics_term(spot: Spot, normal: Value, sums: Memory, rows: Value) -> Val
 
 
 def _curve(x: Value, curve: str) -> tuple[Value, Value]:
-    """A smooth activation and its slope. Each is x times a weight between 0 and 1."""
+    """A smooth activation, rounded as PyTorch's is, and its slope."""
     if curve == "silu":
-        weight = 1.0 / (1.0 + v.exp(-x))
-        rise = weight * (1.0 - weight)
-    else:
-        assert curve == "hardswish"
-        weight = v.minimum(v.maximum(x + 3.0, 0.0), 6.0) * (1 / 6)
-        rise = v.select(v.absolute(x) < 3.0, 1 / 6, 0.0)
-    return x * weight, v.fma(x, rise, weight)
+        divisor = 1.0 + v.exp(-x)
+        weight = 1.0 / divisor
+        return x / divisor, v.fma(x, weight * (1.0 - weight), weight)
+    assert curve == "hardswish"
+    ramp = v.minimum(v.maximum(x + 3.0, 0.0), 6.0)
+    return x * ramp / 6.0, v.select(v.absolute(x) < 3.0, ramp + x, ramp) * (1 / 6)
 
 
 @traced
