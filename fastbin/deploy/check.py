@@ -19,7 +19,7 @@ from fastbin.errors import FastbinError
 from fastbin.layers import unfused
 from fastbin.models.examples import Arguments, evaluating
 from fastbin.ops import rules
-from fastbin.ops.backend import use_backend
+from fastbin.ops.backend import use_backend, without_tf32
 from fastbin.ops.quantize import as_images
 from fastbin.quantizers import InputQuantizer
 
@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """A quantizer's codes, or the result of a `Choice`."""
+    """A quantizer's codes or values, or the result of a `Choice`."""
 
     result: Tensor
     slack: float = 0.0
@@ -100,7 +100,8 @@ def run_plainly(model: nn.Module, inputs: Arguments, select: Callable[[Any], Any
     inputs = inputs.to(model).map(lambda t: t.float() if widened and t.is_floating_point() else t.clone())
     backends: Any = torch.backends
     with ExitStack() as stack, evaluating(model), unfused(), use_backend("torch"), torch.random.fork_rng(devices=[]):
-        for products in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
+        stack.enter_context(without_tf32())
+        for products in (backends.mkldnn.matmul, backends.mkldnn.conv):
             if products.fp32_precision in ("tf32", "bf16"):
                 stack.enter_context(_replaced(products, "fp32_precision", "ieee"))
         if not widened:
@@ -108,18 +109,29 @@ def run_plainly(model: nn.Module, inputs: Arguments, select: Callable[[Any], Any
         return flattened(select(torch.func.functional_call(model, widened, inputs.args, inputs.kwargs)))[1]
 
 
-@contextmanager
-def _intercepted(model: nn.Module, on_codes: Callable[..., Tensor], on_choice: Callable[..., Tensor]) -> Iterator[None]:
-    """Pass what each quantizer is about to round, and what each `Choice` chose, through a function."""
+def has_own_rounding(module: nn.Module) -> bool:
+    """Whether it is a quantizer with a user's `forward`. It has no codes, so its values are what it decides."""
+    return isinstance(module, InputQuantizer) and module.has_own_forward
 
-    def intercept(name: str, module: nn.Module, method: Any, handler: Any, numbers: Iterator[int], *inputs: Any) -> Any:
+
+def trained_name(name: str) -> str:
+    """The name of an engine's module in the trained model."""
+    return name.removesuffix("input_rule") + "input_quantizer" if name.endswith("input_rule") else name
+
+
+@contextmanager
+def _intercepted(model: nn.Module, on_codes: Callable[..., Tensor], on_result: Callable[..., Tensor]) -> Iterator[None]:
+    """Pass what each quantizer is about to round, and the result of each other decision, through a function."""
+
+    def intercept(name: str, module: Any, method: Any, handler: Any, numbers: Iterator[int], *inputs: Any) -> Any:
         return handler(Call(name, next(numbers)), module, method(*inputs), *inputs)
 
     with ExitStack() as stack:
         for name, module in model.named_modules():
-            if isinstance(module, Choice) or (isinstance(module, InputQuantizer) and module.has_codes):
-                method, handler = ("forward", on_choice) if isinstance(module, Choice) else ("prepare", on_codes)
-                wrapper = partial(intercept, name, module, getattr(module, method), handler, count())
+            if isinstance(module, Choice | InputQuantizer):
+                by_result = isinstance(module, Choice) or has_own_rounding(module)
+                method, handler = ("forward", on_result) if by_result else ("prepare", on_codes)
+                wrapper = partial(intercept, trained_name(name), module, getattr(module, method), handler, count())
                 stack.enter_context(_replaced(module, method, wrapper))
         yield
 
@@ -138,11 +150,11 @@ def record(engine: nn.Module, inputs: Arguments) -> Pass:
         decisions[call] = Decision(_codes(quantizer, prepared).to(torch.int8))
         return prepared
 
-    def on_choice(call: Call, _: Choice, chosen: Tensor, *__: Tensor) -> Tensor:
-        decisions[call] = Decision(chosen)
-        return chosen
+    def on_result(call: Call, _: nn.Module, result: Tensor, *__: Tensor) -> Tensor:
+        decisions[call] = Decision(result.clone())
+        return result
 
-    with _intercepted(engine, on_codes, on_choice):
+    with _intercepted(engine, on_codes, on_result):
         return Pass(run_plainly(engine, inputs), decisions)
 
 
@@ -196,11 +208,21 @@ def compare(export: Pass, model: nn.Module, inputs: Arguments, tolerance: float 
             return prepared
         return _with_codes_of(export.decisions[call], call.module, quantizer, prepared, tolerance)
 
-    def on_choice(call: Call, choice: Choice, own: Tensor, *inputs: Tensor) -> Tensor:
+    def on_result(call: Call, module: nn.Module, own: Tensor, *inputs: Tensor) -> Tensor:
+        if call not in export.decisions:
+            return own
+        require_finite([own], f"The output of {call.module}")
         theirs = export.decisions[call].result.to(own)
-        if not choice.is_as_good(theirs, own, *inputs):
-            raise Differs(f"It chooses differently at {call.module}")
+        if theirs.numel() != own.numel():
+            raise Differs(f"The output of {call.module} has another shape")
+        theirs = theirs.reshape(own.shape)
+        if isinstance(module, Choice):
+            agrees = module.is_as_good(theirs, own, *inputs)
+        else:
+            agrees = int(((theirs - own).abs() > tolerance * _size(own)).sum()) <= max(_STRAY_CODES * own.numel(), 1)
+        if not agrees:
+            raise Differs(f"It decides differently at {call.module}")
         return theirs
 
-    with _intercepted(model, on_codes, on_choice):
+    with _intercepted(model, on_codes, on_result):
         _compare_outputs(export.outputs, run_plainly(model, inputs), tolerance)

@@ -43,7 +43,10 @@ class FormWriter:
         for step in self.steps.all:
             if isinstance(step, ChoiceSite):
                 self.write.scope = step.call.module
-                step.module.write_onnx(self.write, *step.node.input)
+                if step.module is None:
+                    self.write("Identity", *step.node.input)
+                else:
+                    step.module.write_onnx(self.write, *step.node.input)
                 self.write.rename_last(step.node.output[0])
                 self.decided[step.call] = Decided(step.node.output[0])
             elif isinstance(step, Site):

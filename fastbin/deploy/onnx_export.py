@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import onnx
@@ -13,7 +15,15 @@ from fastbin.deploy.check import TOLERANCE, Decision, Pass, compare, require_fin
 from fastbin.deploy.check_inputs import Probe, Subject
 from fastbin.deploy.onnx_codes import FormWriter
 from fastbin.deploy.onnx_graph import all_nodes, inputs_of
-from fastbin.deploy.onnx_model import METADATA_KEY, QDQ_KEY, SIGNATURE_KEY, SLICES_KEY, Signature, open_session
+from fastbin.deploy.onnx_model import (
+    ARCHITECTURE_KEY,
+    METADATA_KEY,
+    QDQ_KEY,
+    SIGNATURE_KEY,
+    SLICES_KEY,
+    Signature,
+    open_session,
+)
 from fastbin.deploy.onnx_products import IntegerForm
 from fastbin.deploy.onnx_qdq import QdqForm
 from fastbin.deploy.onnx_ranges import estimated_range, plan_grids, round_first_layer
@@ -116,6 +126,8 @@ def _qdq_graph(
     estimates = {}
     for site in sites:
         assert site.rounding is not None
+        if site.output not in values:  # no output depends on it
+            continue
         codes = values[form.decided[site.rounding.call].name]
         estimates[site.output] = estimated_range(site, values[site.output].numpy(), codes.numpy())
     estimates |= {} if pixels is None else round_first_layer(steps, pixels)
@@ -138,6 +150,15 @@ def _rows_are_independent(run: _Runner, probe: Probe) -> bool:
     )
 
 
+def _architecture(model: nn.Module) -> dict[str, Any] | None:
+    """How timm builds the float model, for `fastbin bench`, if that is known and is plain data."""
+    with suppress(AttributeError, TypeError):
+        fields = asdict(model.fastbin_architecture)  # type: ignore[call-overload, arg-type]
+        fields["arguments"] |= {"num_classes": model.num_classes} if hasattr(model, "num_classes") else {}
+        return json.loads(json.dumps(fields))
+    return None
+
+
 def to_onnx(subject: Subject, metadata: dict[str, Any], qdq: bool) -> onnx.ModelProto:
     """The engine's graph in float32, after it has been compared with the model. This uses the engine up."""
     model, engine, probe = subject.model, subject.engine.float(), subject.probe
@@ -150,6 +171,7 @@ def to_onnx(subject: Subject, metadata: dict[str, Any], qdq: bool) -> onnx.Model
         graph = _integer_graph(traced, steps, model, probe)
     properties = {
         METADATA_KEY: metadata,
+        ARCHITECTURE_KEY: _architecture(model),
         QDQ_KEY: qdq,
         SLICES_KEY: _rows_are_independent(_Runner(graph, qdq), probe),
         SIGNATURE_KEY: signature._replace(outputs=layout)._asdict(),

@@ -17,12 +17,14 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from fastbin.errors import FastbinError
 from fastbin.models.examples import Arguments
+from fastbin.models.factory import Architecture
+from fastbin.models.files.model_file import named_architecture
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it reads this as it is imported, and reports usage otherwise
 import onnxruntime
 
 METADATA_KEY, SLICES_KEY, SIGNATURE_KEY = "fastbin", "fastbin.may_slice", "fastbin.signature"
-QDQ_KEY = "fastbin.qdq"
+QDQ_KEY, ARCHITECTURE_KEY = "fastbin.qdq", "fastbin.architecture"
 ONLY_INPUT = "images"
 _INPUTS_PER_THREAD = 3 * 224 * 224  # so that the activations of one run stay in the cache
 
@@ -90,6 +92,9 @@ class OnnxModel(nn.Module):
         if "head" in self.metadata and "task" in self.metadata:
             self.task = self.metadata["task"]
         self._inputs = {each.name: each for each in self.session.get_inputs()}
+        self.input_shape = next(iter(self._inputs.values())).shape[1:]
+        """The first input's sizes, without the batch."""
+        self._path, self._architecture = path, properties.get(ARCHITECTURE_KEY, "null")
         count = len(self.session.get_outputs())
         plain = {"parameters": list(self._inputs), "outputs": 0 if count == 1 else list(range(count))}
         self._signature = Signature(**json.loads(properties.get(SIGNATURE_KEY, "null")) or plain)
@@ -97,6 +102,11 @@ class OnnxModel(nn.Module):
         if properties.get(SLICES_KEY) == "true":
             sample = sum(math.prod(each.shape[1:]) for each in self._inputs.values())
             self.slice_size = torch.get_num_threads() * math.ceil(_INPUTS_PER_THREAD / sample)
+
+    @property
+    def fastbin_architecture(self) -> Architecture | None:
+        """How to build the float model. It is read late, as a file runs without that net being registered."""
+        return named_architecture(json.loads(self._architecture), self._path)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if getattr(self, "task", None) == "detection":

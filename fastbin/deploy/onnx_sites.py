@@ -12,7 +12,7 @@ from torch import nn
 
 from fastbin.deploy.check import Call
 from fastbin.deploy.onnx_graph import attributes_of, inputs_of
-from fastbin.deploy.onnx_trace import CHOICE, MARKER_DOMAIN, VALUES
+from fastbin.deploy.onnx_trace import CHOICE, MARKER_DOMAIN, RESULT, VALUES
 from fastbin.deploy.onnx_weights import Weights
 from fastbin.ops import rules
 from fastbin.ops.geometry import Geometry
@@ -109,6 +109,8 @@ class Site:
 
 
 class ChoiceSite(NamedTuple):
+    """One call of a `Choice`, or without `module` the values that a user's quantizer has computed."""
+
     call: Call
     module: Any
     node: onnx.NodeProto
@@ -232,8 +234,8 @@ def _step(marker: onnx.NodeProto, engine: nn.Module) -> Site | ChoiceSite:
     found = attributes_of(marker)
     scope, call = found["module"].decode(), Call(found.get("decider", b"").decode(), found.get("call", 0))
     module: Any = engine.get_submodule(scope)
-    if marker.op_type == CHOICE:
-        return ChoiceSite(call, module, marker)
+    if marker.op_type in (CHOICE, RESULT):
+        return ChoiceSite(call, module if marker.op_type == CHOICE else None, marker)
     quantizer = module if marker.op_type == VALUES else module.input_quantizer
     rounding = None if quantizer is None else Rounding.of(quantizer, call)
     site = Site(scope, marker.input[0], marker.output[0], found["rank"] == 4, rounding)

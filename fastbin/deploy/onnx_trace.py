@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastbin.deploy.check import Choice, flattened
+from fastbin.deploy.check import Choice, flattened, has_own_rounding, trained_name
 from fastbin.deploy.check_inputs import Probe
 from fastbin.deploy.frozen import FrozenInput
 from fastbin.deploy.layers import PackedLayer
@@ -27,7 +27,7 @@ from fastbin.ops.rules import SCALE
 
 OPSET = 18
 MARKER_DOMAIN = "fastbin"
-PRODUCT, VALUES, CHOICE = "Product", "Values", "Choice"
+PRODUCT, VALUES, CHOICE, RESULT = "Product", "Values", "Choice", "Result"
 BATCH = "batch"
 _LARGEST_FOLDED = 8192  # elements; larger results are cheaper to store as the nodes that make them
 
@@ -44,7 +44,7 @@ class _Markers:
     ) -> Tensor:
         named: dict[str, Any] = {"module": self.names[id(module)], "rank": inputs[0].dim(), **attributes}
         if (decider := module.input_quantizer if kind == PRODUCT else module) is not None:
-            named |= {"decider": (name := self.names[id(decider)]), "call": self.calls[name]}
+            named |= {"decider": (name := trained_name(self.names[id(decider)])), "call": self.calls[name]}
             self.calls[name] += 1
         dtype = torch.int64 if kind == CHOICE else inputs[0].dtype
         return torch.onnx.ops.symbolic(f"{MARKER_DOMAIN}::{kind}", inputs, named, dtype=dtype, shape=shape, version=1)
@@ -70,6 +70,12 @@ class _MarkedInput:
     def values_of(self: Any, prepared: Tensor) -> Tensor:
         values = self.mark(VALUES, self, [_on_one_grid(self, prepared)], list(prepared.shape))
         return values if (gains := _channel_gains(self, prepared)) is None else values / gains
+
+
+class _MarkedResult:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        values = super().forward(x)  # type: ignore[misc]
+        return self.mark(RESULT, self, [values], list(values.shape))
 
 
 class _MarkedChoice:
@@ -113,6 +119,8 @@ def _mixin_for(module: nn.Module) -> type | None:
     """What makes markers in place of the module's quantized work."""
     if isinstance(module, QuantLayer) and isinstance(module, nn.Linear):
         return _MarkedLinear
+    if has_own_rounding(module):
+        return _MarkedResult
     mixins = {PackedLayer: _MarkedConvolution, FrozenInput: _MarkedInput, Choice: _MarkedChoice}
     return next((mixin for kind, mixin in mixins.items() if isinstance(module, kind)), None)
 

@@ -11,6 +11,7 @@ from fastbin import FastbinError
 from fastbin.deploy import files, onnx_weights
 from fastbin.deploy.check import Call, Decision, Differs, compare, record
 from fastbin.models.examples import Arguments
+from fastbin.quantizers import InputQuantizer
 from tests.deploy.trained import images, settle, trained
 
 NAMES = ["model.safetensors", "model.onnx"]
@@ -55,6 +56,29 @@ def test_a_small_real_difference_is_found_at_its_layer(scheme):
     with pytest.raises(Differs, match="another shape"):
         compare(export, model, inputs)
     assert "prepare" not in vars(model[3].input_quantizer)
+
+
+class Ternary(InputQuantizer):
+    def forward(self, x):
+        return x.round().clamp(-1, 1)
+
+
+def test_a_users_own_rounding_is_replayed_too(tmp_path):
+    model, inputs = ready(), Arguments((images(2),))
+    model[3].input_quantizer = Ternary(model[3].input_quantizer.spec, 8)
+
+    def flip_one(module, args):
+        return args[0].flatten().index_fill(0, args[0].argmax(), -1).view(args[0].shape)
+
+    with model[3].register_forward_pre_hook(flip_one):
+        export = record(model, inputs)
+    compare(export, model, inputs)
+    with model[3].register_forward_pre_hook(lambda module, args: 1.2 * args[0]):
+        export = record(model, inputs)
+    with pytest.raises(Differs, match=r"3\.input_quantizer"):
+        compare(export, model, inputs)
+    fastbin.export(model, tmp_path / "model.onnx")
+    torch.testing.assert_close(fastbin.load(tmp_path / "model.onnx")(images()), model(images()))
 
 
 @pytest.mark.parametrize("qdq", [False, True])
@@ -116,7 +140,7 @@ def test_onnx_records_hooks_and_pruning_and_is_out_of_autocasts_reach(tmp_path):
     prune.l1_unstructured(model[3], "weight", 0.5)
     for attach in ATTACHMENTS.values():
         attach(model)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         fastbin.export(model, tmp_path / "model.onnx")
         assert torch.is_autocast_enabled("cpu")
     torch.testing.assert_close(fastbin.load(tmp_path / "model.onnx")(images()), model(images()))
@@ -131,7 +155,7 @@ class Hooked(nn.Sequential):
 def test_hooks_of_the_models_own_class_and_pruning_are_no_loss(tmp_path):
     model = ready(model=Hooked())
     prune.l1_unstructured(model[3], "weight", 0.5)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         fastbin.export(model, path := tmp_path / "model.safetensors")
     torch.testing.assert_close(fastbin.load(path, into=Hooked())(images()), model(images()))
 

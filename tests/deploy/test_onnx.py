@@ -123,6 +123,7 @@ def test_the_file_is_standard_has_a_dynamic_batch_and_names_no_path(eight_bits):
     assert [(opset.domain, opset.version) for opset in proto.opset_import] == [("", 18)]
     assert [(v.name, v.shape) for v in runner.session.get_inputs()] == [("images", ["batch", 3, 32, 32])]
     assert [(v.name, v.shape) for v in runner.session.get_outputs()] == [("logits", ["batch", 10])]
+    assert (runner.input_shape, runner.fastbin_architecture.create().num_classes) == ([3, 32, 32], 10)
     assert runner.metadata["classes"] == METADATA["classes"]
     for private in (sys.prefix, Path(fastbin.__file__).parent, "site-packages"):
         assert str(private).encode() not in path.read_bytes()
