@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import hashlib
+import pickle
 import types
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
+from numba.core import serialize
 from numba.core.caching import FunctionCache
 
 from fastbin.kernels.cpu.target import FEATURES
@@ -24,11 +28,38 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+class _Files:
+    """A file for each compiled form. Numba's own index can mix forms up when processes compile at once."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder, self._name = Path(folder), name
+
+    def _path(self, key: Any) -> Path:
+        return self._folder / f"{self._name}.{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.nbc"
+
+    def load(self, key: Any) -> Any:
+        try:
+            return pickle.loads(self._path(key).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, the next process compiles again
+            partial = self._folder / f"{uuid.uuid4().hex}.partial"
+            partial.write_bytes(serialize.dumps(compiled))
+            partial.replace(self._path(key))
+
+
 class _Cache(FunctionCache):
-    """Numba's own cache would miss a change in another file that a kernel calls into."""
+    """Numba's own key would miss a change in another file that a kernel calls into."""
+
+    def __init__(self, function: Callable) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base)
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return signature, codegen.magic_tuple(), tuple(sorted(FEATURES)), source_digest()
+        versions = numba.__version__, llvmlite.__version__, source_digest(), self._impl.locator.get_source_stamp()
+        return signature, codegen.magic_tuple(), sorted(FEATURES), versions
 
 
 def _describe(captured: Any) -> str:

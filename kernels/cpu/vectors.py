@@ -19,10 +19,11 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.types import boolean, float32, int32, int64, uint16, uint32, uint64
 
-from fastbin.kernels.cpu.target import AVX2, AVX512, FEATURES, LANES, X86
+from fastbin.kernels.cpu.target import AVX2, AVX512, FEATURES, LANES, VNNI, X86
 from fastbin.kernels.cpu.tracing import Memory, Value, builder, define_operator, inline, llvm_type
 
 _WORD = ir.IntType(32)
+_DOT_HALVES = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
 
 
 def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -486,32 +487,52 @@ def _byte_of(words: Value, number: int, signed: bool) -> Value:
     return (words << 24 - 8 * number) >> 24 if signed else (words >> 8 * number) & 0xFF
 
 
+def _dot_small_bytes(sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+    halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+    name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+    pairs = call(name, halves, _as_vector(left, 8), _as_vector(right, 8))
+    return builder().add(sums, call(_DOT_HALVES, sums.type, pairs, halves(1)))
+
+
 def _dot_bytes_by_halves(sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
     """x86 without VNNI. Its byte product saturates, so the even and the odd bytes are widened first."""
     b, left, right = builder(), _as_vector(left, 16), _as_vector(right, 16)
-    name = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
     eight = left.type(8)
-    even = call(name, sums.type, b.and_(left, left.type(0xFF)), b.ashr(b.shl(right, eight), eight))
-    odd = call(name, sums.type, b.lshr(left, eight), b.ashr(right, eight))
+    even = call(_DOT_HALVES, sums.type, b.and_(left, left.type(0xFF)), b.ashr(b.shl(right, eight), eight))
+    odd = call(_DOT_HALVES, sums.type, b.lshr(left, eight), b.ashr(right, eight))
     return b.add(sums, b.add(even, odd))
 
 
 @inline
-def dot_bytes(sums: Value, left: Any, right: Any) -> Value:
+def dot_bytes(sums: Value, left: Any, right: Any, are_small: bool = False) -> Value:
     """Add to each int32 lane the four products of its bytes in `left` and `right`, which are int32 too. Exact.
 
     The bytes of `right` are int8. Those of `left` are int8 codes plus `target.BYTE_OFFSET`.
+    `are_small` promises that any two products add up to an int16, which is faster on x86 without VNNI.
     """
     sums, left, right = _alike(sums, left, right)
-    if "avx512vnni" in FEATURES if AVX512 else "avxvnni" in FEATURES:
+    if VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
         return each(lambda *parts: call(name, parts[0].type, *parts), int32, sums, left, right)
     if AVX2:
-        return each(_dot_bytes_by_halves, int32, sums, left, right)
+        return each(_dot_small_bytes if are_small else _dot_bytes_by_halves, int32, sums, left, right)
     if "dotprod" in FEATURES:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
         return each(lambda s, x, y: call(name, s.type, s, _as_vector(x, 8), _as_vector(y, 8)), int32, sums, left, right)
     return sum((_byte_of(left, n, not X86) * _byte_of(right, n, True) for n in range(4)), sums)
+
+
+@inline
+def popcount_bytes(x: Value) -> Value:
+    """The number of set bits in each byte of int32 lanes, in that byte. Up to 31 of these can be added as lanes."""
+    return each(lambda part: builder().bitcast(_overloaded("ctpop")(_as_vector(part, 8)), part.type), int32, x)
+
+
+@inline
+def sum_bytes(x: Value) -> Value:
+    """The sum of the four unsigned bytes of each int32 lane."""
+    pairs = (x & 0x00FF00FF) + ((x >> 8) & 0x00FF00FF)
+    return (pairs & 0xFFFF) + (pairs >> 16)
 
 
 @inline

@@ -6,32 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-import fastbin
-from fastbin.deploy import freeze
 from fastbin.layers import QuantConv2d, QuantLinear
-from tests.cpu.native import run_natively, threads
-
-
-def engine_of(layer, example):
-    """An engine of one layer, which has taken its ranges from the example."""
-    with torch.no_grad(), fastbin.use_backend("torch"):
-        layer.train()(example)
-        return freeze(layer.eval())
-
-
-def quantizers(scheme):
-    scheme = fastbin.get_scheme(scheme)
-    return {"weight": scheme.weight, "activation": scheme.activation}
-
-
-def check(engine, x):
-    """Equal products of one factor with whole numbers below 2^24 mean equal whole numbers."""
-    with fastbin.use_backend("torch"):
-        expected = engine(x)
-    found = run_natively(engine, x)
-    assert torch.equal(found, expected)
-    assert found.stride() == expected.stride() or 1 in found.shape
-
+from tests.cpu.native import check_exact, engine_of, quantizers, threads
 
 pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
 
@@ -65,7 +41,7 @@ def test_a_convolution_of_any_shape_is_exact(
     engine = engine_of(layer, x)
     x.view(-1)[::7], x.view(-1)[1::7], x.view(-1)[2::7] = 0.0, -0.0, 0.5  # on the thresholds
     with threads(count):
-        check(engine, x.contiguous(memory_format=torch.channels_last) if channels_last else x)
+        check_exact(engine, x.contiguous(memory_format=torch.channels_last) if channels_last else x)
 
 
 @pytest.mark.parametrize("scheme", ["bnn", "w8a8"])
@@ -73,20 +49,20 @@ def test_a_convolution_of_any_shape_is_exact(
 def test_a_depthwise_convolution_is_exact(scheme, channels, window, stride, size):
     x = torch.randn(2, channels, size, size + 1)
     layer = QuantConv2d(channels, channels, window, stride, window // 2, groups=channels, **quantizers(scheme))
-    check(engine_of(layer, x), x)
+    check_exact(engine_of(layer, x), x)
 
 
 @given(inputs=st.integers(1, 70), outputs=st.integers(1, 70), rows=st.sampled_from([(), (1,), (3,), (2, 29), (56,)]))
 def test_a_linear_layer_is_exact_for_any_number_of_rows(inputs, outputs, rows):
     x = torch.randn(*rows, inputs)
-    check(engine_of(QuantLinear(inputs, outputs), x), x)
+    check_exact(engine_of(QuantLinear(inputs, outputs), x), x)
 
 
 @pytest.mark.parametrize("weight", [-1.0, 1.0])
 def test_saturated_codes_do_not_overflow(weight):
     layer, x = QuantConv2d(512, 32, 3, padding=1, bias=False), torch.ones(1, 512, 4, 4)
     nn.init.constant_(layer.weight, weight)
-    check(engine_of(layer, x), x)
+    check_exact(engine_of(layer, x), x)
 
 
 @pytest.mark.parametrize("bits", [1, 4])
@@ -98,10 +74,10 @@ def test_a_grid_may_have_a_scale_for_each_channel(bits):
     engine.input_quantizer.table = table
     x[0, :, 0, 0] = table[:, 0] / 2
     x[0, :, 0, 1] = x[0, :, 0, 0].nextafter(torch.tensor(9.0))
-    check(engine, x)
+    check_exact(engine, x)
 
 
 def test_wide_filters_are_shared_out_by_blocks():
     x = torch.randn(1, 256, 4, 4)
     with threads(2):
-        check(engine_of(QuantConv2d(256, 200, 3, padding=1), x), x)
+        check_exact(engine_of(QuantConv2d(256, 200, 3, padding=1), x), x)

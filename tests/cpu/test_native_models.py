@@ -17,7 +17,7 @@ from fastbin.deploy.cpu import marks
 from fastbin.deploy.cpu.entries import add_entries
 from fastbin.deploy.cpu.native import programs_of
 from fastbin.layers import tap_inputs
-from tests.cpu.native import run_natively, threads
+from tests.cpu.native import assert_agrees, run_natively, threads
 from tests.deploy.trained import SHALLOW, SSQL_PLACEMENT, images, own_net, packed, settle, trained
 
 MODELS = {
@@ -43,24 +43,15 @@ def reference(model, x):
         return model(x)
 
 
-def assert_agrees(found, expected):
-    """A last bit may move a code, and with it one image's result, so one image in four may differ."""
-    for ours, theirs in zip(*([each] if torch.is_tensor(each) else each for each in (found, expected)), strict=True):
-        assert ours.shape == theirs.shape
-        errors = (ours - theirs).flatten(1).abs().amax(1) / theirs.abs().max()
-        assert (errors < 1e-5).sum() >= len(errors) - len(errors) // 4, errors
-
-
-def small_engine():
+@pytest.fixture(scope="module")
+def original():
     with fastbin.use_backend("torch"):
         return freeze(trained("w4a4", "resnet18", 32, **SHALLOW))
 
 
 @pytest.fixture
-def engine(_original=[]):  # noqa: B006
-    if not _original:
-        _original.append(small_engine())
-    return copy.deepcopy(_original[0])
+def engine(original):
+    return copy.deepcopy(original)
 
 
 @pytest.mark.parametrize("case", MODELS)

@@ -16,7 +16,7 @@ from fastbin.fusion.parts import EngineLayer
 from fastbin.fusion.walk import Block
 from fastbin.layers.fusing import is_fusing
 from fastbin.layers.mixing import mix_in
-from fastbin.ops import backend
+from fastbin.ops.backend import current_backend
 from fastbin.ops.conv import Convolved
 
 _ROWS_OF_AN_IMAGE = 28
@@ -26,7 +26,7 @@ def _is_on() -> bool:
     """False where PyTorch's own ops are asked for, or are being recorded."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
         return False
-    return is_fusing() and backend._backend == "auto" and not torch.is_autocast_enabled("cpu")
+    return is_fusing() and current_backend() == "auto" and not torch.is_autocast_enabled("cpu")
 
 
 def _suits(x: Any) -> bool:

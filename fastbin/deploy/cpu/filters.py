@@ -9,7 +9,7 @@ from fastbin.deploy.cpu.buffers import CHANNELS_IN_A_WORD, aligned_copy
 from fastbin.deploy.cpu.graph import Convolve
 from fastbin.kernels.cpu.inference.heads import Product
 from fastbin.kernels.cpu.inference.stages import Rounding, Threshold
-from fastbin.kernels.cpu.target import BYTE_OFFSET
+from fastbin.kernels.cpu.target import BYTE_OFFSET, VNNI, X86
 
 
 def is_depthwise(conv: Convolve) -> bool:
@@ -26,6 +26,13 @@ def product_of(conv: Convolve) -> Product:
 def byte_offset(rule: Rounding | Threshold) -> int:
     """What is added to a level to make it a byte. The lowest level becomes the lowest byte."""
     return BYTE_OFFSET - 128 - int(rule.low)
+
+
+def has_small_products(conv: Convolve) -> bool:
+    """Whether any two add up to an int16, on a CPU where that matters."""
+    if VNNI or not X86 or conv.rule is None:
+        return False
+    return 2 * int(conv.rule.high - conv.rule.low) * max(int(conv.weights.max()), -int(conv.weights.min())) < 2**15
 
 
 class Filters(NamedTuple):

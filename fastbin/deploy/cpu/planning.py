@@ -11,7 +11,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fastbin.deploy.cpu.buffers import CHANNELS_IN_A_WORD, Buffer, aligned_copy, allocate
-from fastbin.deploy.cpu.filters import borders, byte_offset, is_depthwise, pack_filters, product_of, starting_sums
+from fastbin.deploy.cpu.filters import (
+    borders,
+    byte_offset,
+    has_small_products,
+    is_depthwise,
+    pack_filters,
+    product_of,
+    starting_sums,
+)
 from fastbin.deploy.cpu.graph import Chain, Convolve, Feature, Graph, Head, NotCovered, Reduce, Window, operands
 from fastbin.deploy.cpu.tiling import Tiling, bands, choose_tiling, tasks_of
 from fastbin.kernels.cpu.inference import heads, stages
@@ -279,5 +287,6 @@ def _convolution(conv: Convolve, source: Buffer, out: Feature, tiling: Tiling) -
         group_starts=group_starts,
         starts=starts,
         per_mismatch=conv.rule.low - conv.rule.high if conv.rule is not None and product == "bits" else None,
+        are_small=product == "bytes" and has_small_products(conv),
         prefetches=tiling.tiles > 1 and words.nbytes > max(source.size, _SMALL_FILTERS),
     )

@@ -1,5 +1,6 @@
 """What makes a tile of floats: a convolution, a pool or a plain read."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from numba.core.types import float32, int32
@@ -7,6 +8,7 @@ from numba.core.types import float32, int32
 from fastbin.kernels.cpu import vectors as v
 from fastbin.kernels.cpu.control import accumulate, when
 from fastbin.kernels.cpu.inference.tiles import Pixels, Tile
+from fastbin.kernels.cpu.target import WORD_POPCOUNT
 from fastbin.kernels.cpu.tracing import Memory, Value
 
 Product = Literal["bits", "bytes", "floats"]
@@ -14,12 +16,23 @@ Product = Literal["bits", "bytes", "floats"]
 
 _LARGEST_INPUT = 1e30
 _TILES_TO_PREFETCH = 4
+_WORDS_IN_A_RUN = 255 // 8
 
 
-def _multiply_add(product: Product, sums: Value, inputs: Value, filters: Value) -> Value:
+def _multiply_add(product: Product, sums: Value, inputs: Value, filters: Value, are_small: bool) -> Value:
     if product == "bits":
-        return sums + v.popcount(inputs ^ filters)
-    return v.dot_bytes(sums, inputs, filters) if product == "bytes" else v.fma(inputs, filters, sums)
+        return sums + (v.popcount if WORD_POPCOUNT else v.popcount_bytes)(inputs ^ filters)
+    return v.dot_bytes(sums, inputs, filters, are_small) if product == "bytes" else v.fma(inputs, filters, sums)
+
+
+def _count_in_bytes(first: Value, last: Value, zeros: Value, add_word: Callable) -> Value:
+    """Counts stay in bytes for as many words as those can hold."""
+
+    def add_run(run: Value, sums: Value) -> Value:
+        start = first + run * _WORDS_IN_A_RUN
+        return sums + v.sum_bytes(accumulate(start, v.minimum(start + _WORDS_IN_A_RUN, last), zeros, add_word))
+
+    return accumulate(0, (last - first + _WORDS_IN_A_RUN - 1) // _WORDS_IN_A_RUN, zeros, add_run)
 
 
 def _first_sums(tile: Tile, product: Product, starts: Pixels | None) -> Value:
@@ -47,6 +60,8 @@ class Convolution(NamedTuple):
     """What a sum starts from, by the pixel's kind of border: it undoes the zero point and the border's words."""
     per_mismatch: Any
     """For bits, what a pair that differs adds to the sum."""
+    are_small: bool
+    """For bytes, as `dot_bytes` takes it."""
     prefetches: bool
     """Whether to fetch the next block's filters meanwhile, a part in each tile."""
 
@@ -61,10 +76,12 @@ class Convolution(NamedTuple):
                 v.prefetch(coming, word * share)
             distance = v.read(self.words, word)
             inputs = v.stack([v.splat(v.read(corner, distance), 1) for corner in corners])
-            return _multiply_add(self.product, sums, inputs, v.load(filters, word * tile.lanes, tile.lanes))
+            weights = v.load(filters, word * tile.lanes, tile.lanes)
+            return _multiply_add(self.product, sums, inputs, weights, self.are_small)
 
-        first, last = (v.read(self.spans, 2 * tile.number + end) for end in (0, 1))
-        sums = v.convert(accumulate(first, last, _first_sums(tile, self.product, self.starts), add_word), float32)
+        first, last = (v.scalar(v.read(self.spans, 2 * tile.number + end)) for end in (0, 1))
+        add_all = _count_in_bytes if self.product == "bits" and not WORD_POPCOUNT else accumulate
+        sums = v.convert(add_all(first, last, _first_sums(tile, self.product, self.starts), add_word), float32)
         if self.product == "bits" and self.starts is not None:
             return v.fma(sums, self.per_mismatch, tile.load(self.starts))
         return sums
@@ -91,7 +108,8 @@ class Depthwise(NamedTuple):
 
         def add_tap(tap: Value, sums: Value) -> Value:
             inputs = v.convert(_window(tile, corners, v.read(self.taps, tap)), sums.dtype)
-            return _multiply_add(self.product, sums, inputs, v.load(filters, tap * tile.lanes, tile.lanes))
+            weights = v.load(filters, tap * tile.lanes, tile.lanes)
+            return _multiply_add(self.product, sums, inputs, weights, are_small=True)
 
         return v.convert(accumulate(0, self.depth, _first_sums(tile, self.product, self.starts), add_tap), float32)
 

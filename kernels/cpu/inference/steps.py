@@ -17,7 +17,7 @@ from fastbin.kernels.cpu import vectors as v
 from fastbin.kernels.cpu.compiling import kernel
 from fastbin.kernels.cpu.control import loop
 from fastbin.kernels.cpu.inference.tiles import Tile
-from fastbin.kernels.cpu.tracing import Memory, inline
+from fastbin.kernels.cpu.tracing import Memory, Value, inline
 
 SIGNATURE = numba.void(int64, int64, int64)
 """The addresses of a step's table and of the call's bases, and the number of a task."""
@@ -79,20 +79,23 @@ def _joined(form: Any, table: Iterator, bases: Memory) -> Any:
     return form
 
 
-@functools.cache
-def compiled(rows: int, lanes: int, form: Any) -> Any:
-    """The kernel of this form, as Numba's result of compiling it."""
+def emit_task(rows: int, lanes: int, form: Any, table: Value, bases: Value, task: Value) -> None:
+    """The body of the kernel of this form."""
+    entries = (v.read(v.pointer(table, int64), number) for number in itertools.count())
+    tasks, head, stages = _joined(form, entries, v.pointer(bases, int64))
+    first_tile, end_tile, first_block, end_block = (v.read(tasks, 4 * task + field) for field in range(4))
+    with loop(first_tile, end_tile) as number, loop(first_block, end_block) as block:
+        tile = Tile(rows, lanes, number, block)
+        values = head.make(tile)
+        for stage in stages:
+            values = stage.apply(tile, values)
 
+
+@functools.cache
+def _compiled(rows: int, lanes: int, form: Any) -> Any:
     @inline
     def run_task(table: Any, bases: Any, task: Any) -> None:
-        entries = (v.read(v.pointer(table, int64), number) for number in itertools.count())
-        tasks, head, stages = _joined(form, entries, v.pointer(bases, int64))
-        first_tile, end_tile, first_block, end_block = (v.read(tasks, 4 * task + field) for field in range(4))
-        with loop(first_tile, end_tile) as number, loop(first_block, end_block) as block:
-            tile = Tile(rows, lanes, number, block)
-            values = head.make(tile)
-            for stage in stages:
-                values = stage.apply(tile, values)
+        emit_task(rows, lanes, form, table, bases, task)
 
     def step(table: int, bases: int, task: int) -> None:
         run_task(table, bases, task)
@@ -102,8 +105,15 @@ def compiled(rows: int, lanes: int, form: Any) -> Any:
     return function.overloads[SIGNATURE.args]
 
 
-def link(step: Step) -> tuple[int, np.ndarray]:
-    """The address of the step's kernel, and its table. That points into the step's arrays: keep the step."""
+def split(step: Step) -> tuple[Any, np.ndarray]:
+    """The step's form and its table. That points into the step's arrays: keep the step."""
     table: list[int] = []
-    result = compiled(step.rows, step.lanes, _split((step.tasks, step.head, step.stages), table))
-    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), np.array(table, np.int64)
+    form = _split((step.tasks, step.head, step.stages), table)
+    return form, np.array(table, np.int64)
+
+
+def link(step: Step) -> tuple[int, np.ndarray]:
+    """The address of the step's kernel, and its table."""
+    form, table = split(step)
+    result = _compiled(step.rows, step.lanes, form)
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), table
