@@ -38,6 +38,8 @@ def quantized(
     with torch.no_grad():
         model(batches[0])  # its scales start from a first pass
     flow.calibrate(loader, model)
-    {"qronos": flow.apply_qronos, "gptq": flow.apply_gptq, "gpfq": flow.apply_gpfq}[rounding](loader, model, True)
+    {"qronos": flow.apply_qronos, "gptq": flow.apply_gptq, "gpfq": flow.apply_gpfq}[rounding](
+        model=model, calib_loader=loader, act_order=True
+    )
     flow.apply_bias_correction(loader, model)
     return model

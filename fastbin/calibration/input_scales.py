@@ -38,9 +38,7 @@ class Histogram:
         self.counts.view(-1).index_add_(0, bins.flatten(), rows.new_ones(1).expand(bins.numel()))
 
     def best_scales(self, bits: int, importance: Tensor, per_channel: bool) -> InputScales:
-        """Args:
-        importance: What a unit of squared error in each channel costs.
-        """
+        """The scales of least expected error, where a unit of it in each channel costs `importance`, [channels]."""
         used = self.counts[:, :, 1:].sum((0, 1)).nonzero()  # bin 0 holds the zeros, which are exact
         top, half = int(used.max()) + 2 if len(used) else -_SMALLEST * _PER_OCTAVE, 2 ** (bits - 1)
         bins = torch.arange(max(top - (_OCTAVES_SEARCHED + bits) * _PER_OCTAVE, 1), top, device=importance.device)

@@ -4,7 +4,7 @@ Each pass is a coroutine around the model's own `forward`, so any model will do,
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from typing import Any, NamedTuple
 
@@ -107,18 +107,19 @@ class Passes:
     def __init__(self, model: nn.Module, chunks: list[Chunk], calls: dict[QuantLayer, int]) -> None:
         self._model, self._chunks, self._counts = model, chunks, calls
         self._unfitted = set(calls)
-        self._pairs: list[tuple[_Pass, _Pass]] = []
-        self._interception = intercepted(calls, _stopping)
+        self._pairs: list[list[_Pass]] = []
 
     def __enter__(self) -> "Passes":
-        self._interception.__enter__()
-        self._may_wait = self._waiting_is_harmless()
+        with ExitStack() as stack:
+            stack.enter_context(intercepted(self._counts, _stopping))
+            self._may_wait = self._waiting_is_harmless()
+            self._interception = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         for each in (each for pair in self._pairs for each in pair):
             each.close()
-        self._interception.__exit__(None, None, None)
+        self._interception.close()
 
     def finish(self, layer: QuantLayer) -> None:
         """The layer is fitted: from now on it quantizes, and no pass stops at it."""
@@ -140,7 +141,7 @@ class Passes:
         """Where this chunk's float and quantized passes meet their next unfitted layer."""
         if index == len(self._pairs):
             chunk = self._chunks[index]
-            self._pairs.append(tuple(_Pass(self._model, chunk.arguments(), self._unfitted, f) for f in (True, False)))  # type: ignore[arg-type]
+            self._pairs.append([_Pass(self._model, chunk.arguments(), self._unfitted, f) for f in (True, False)])
         for each in self._pairs[index]:
             if not each.dead and (each.stop is None or each.stop.layer not in self._unfitted):
                 self._advance(each)
@@ -160,9 +161,11 @@ class Passes:
 
     def _waiting_is_harmless(self) -> bool:
         """Whether a pass shows its layers the same inputs while another runs in step with it."""
-        chunk, sums = self._chunks[0].first(), [[], []]  # type: ignore[var-annotated]
+        chunk = self._chunks[0].first()
+        alone: list[Tensor] = []
+        in_company: list[Tensor] = []
         with suppress(Exception):  # of a model that finds the other pass's tensors
-            for others, seen in enumerate(sums):
+            for others, seen in enumerate((alone, in_company)):
                 inputs = [chunk.arguments(), chunk.arguments().map(lambda x: x / 2 if x.is_floating_point() else x)]
                 passes = [_Pass(self._model, each, self._unfitted, True) for each in inputs[: 1 + others]]
                 while alive := [each for each in passes if not each.dead]:
@@ -170,5 +173,5 @@ class Passes:
                         self._advance(each)
                     if passes[0].stop is not None:
                         seen.append(passes[0].stop.input.abs().sum(dtype=torch.float32))
-            return torch.stack(sums[0]).allclose(torch.stack(sums[1]), rtol=1e-4)
+            return torch.stack(alone).allclose(torch.stack(in_company), rtol=1e-4)
         return False

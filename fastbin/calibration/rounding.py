@@ -13,6 +13,7 @@ _DAMPING_PER_UNKNOWN = 2.0  # times unknowns over rows: few rows must not pull t
 _CLIPPINGS = 14  # sixths of an octave
 _TRIED = (0.87, 1.0, 1.15)  # times the scale that is best without error feedback
 _BLOCK = 64
+_PRUNED_SHARE = 0.05  # with more zeros than this a layer was pruned, and they stay zeros
 
 
 class Levels(NamedTuple):
@@ -54,7 +55,10 @@ def fit_filters(filters: Tensor, data: Regression, levels: Levels) -> Rounded:
     pivots = factor.diagonal(dim1=1, dim2=2)
     scales = torch.stack([plain_scale(refitted, pivots.square(), levels) * share for share in _TRIED], 1)
     steps = rearrange(refitted[:, None] / scales[..., None], "g tried o k -> g k (tried o)").contiguous()
-    rounded, misses = _round_with_feedback(steps, factor / pivots[:, None], levels)
+    kept = None
+    if (filters == 0).float().mean() > _PRUNED_SHARE and levels.zero == 0:
+        kept = repeat(filters[:, :, order] != 0, "g o k -> g k (tried o)", tried=len(_TRIED))
+    rounded, misses = _round_with_feedback(steps, factor / pivots[:, None], levels, kept)
     losses = (pivots.square()[:, None] @ misses.square_()).view_as(scales) * scales.square()
     best = losses.argmin(1, keepdim=True)
     rounded = rearrange(rounded, "g k (tried o) -> g tried o k", tried=len(_TRIED))
@@ -87,10 +91,10 @@ def plain_scale(filters: Tensor, importance: Tensor, levels: Levels) -> Tensor:
     return (whole * shares[torch.stack(errors).argmin(0)])[:, :, 0]
 
 
-def _round_with_feedback(steps: Tensor, feedback: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+def _round_with_feedback(steps: Tensor, feedback: Tensor, levels: Levels, kept: Tensor | None) -> tuple[Tensor, Tensor]:
     """Round [groups, K, filters] from its last row up, after adding to each row what makes up for those below.
 
-    Returns the levels, and how far each lies from the number that was rounded.
+    Where `kept` is False the level is 0. Returns the levels, and how far each lies from the number that was rounded.
     """
     rounded, errors, wanted = torch.empty_like(steps), torch.empty_like(steps), steps.clone()
     for end in range(steps.shape[1], 0, -_BLOCK):
@@ -101,6 +105,8 @@ def _round_with_feedback(steps: Tensor, feedback: Tensor, levels: Levels) -> tup
             this, at = slice(row, row + 1), row - start
             wanted[:, this].baddbmm_(within[:, at : at + 1, at + 1 :], errors[:, row + 1 : end])
             nearest = levels.nearest(wanted[:, this])
+            if kept is not None:
+                nearest *= kept[:, this]
             rounded[:, this] = nearest
             errors[:, this] = steps[:, this] - nearest
     return rounded, wanted.sub_(rounded)

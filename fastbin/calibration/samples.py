@@ -146,10 +146,6 @@ class Chunk:
             batch = batch.map(lambda x: _view(x, self.view_seed) if _is_image(x) else x)
         return batch.map(_channels_last) if self._channels_last else batch
 
-    def viewed(self, seed: int) -> "Chunk":
-        """Other views of its images."""
-        return Chunk(self._model, self._samples, self._channels_last, seed)
-
     def first(self) -> "Chunk":
         """Its first sample alone."""
         return Chunk(self._model, self._samples[:1], self._channels_last, self.view_seed)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -71,12 +72,12 @@ def quantize(
     network = _converted(model, scheme, overrides, is_sized=size is not None)
     place = choose_device(device, network)
     try:
-        dataset = _open_data(data, {model: metadata_of(network)})
+        dataset = _open_data(data, images, {model: metadata_of(network)})
     except NothingUnseenError:  # agreement needs no images that training has not seen, but top-1 does
-        dataset = replace(_open_data(data, {}), classes=(), split_metadata={})
+        dataset = replace(_open_data(data, images, {}), classes=(), split_metadata={})
     preprocessing = dataset.preprocessing(preprocessing_of(network, image_size).size, network)
     metadata = {"preprocessing": preprocessing.to_json()} | dataset.split_metadata
-    split = dataset.train.limit(images)
+    split = dataset.train
     batch_size = min(_BATCH, len(split))
     loader = train_batches(split, preprocessing, Augmentation(), batch_size=batch_size, device=place)
 
@@ -134,10 +135,11 @@ def _converted(source: str, name: str | None, overrides: tuple[str, ...], is_siz
     return open_model(source, scheme).eval() if is_quantized else fastbin.quantize(network, scheme)
 
 
-def _open_data(folder: str, earlier: dict[str, Any]) -> Dataset:
+def _open_data(folder: str, limit: int, earlier: dict[str, Any]) -> Dataset:
     """With a `val` split, for the comparison, that neither the fit nor earlier training has seen."""
-    dataset = open_dataset(folder, need_labels=False, default_held_out=_HELD_OUT, earlier=earlier)
-    return dataset if dataset.val else open_dataset(folder, need_labels=False, held_out=_HELD_OUT, earlier=earlier)
+    opened = partial(open_dataset, folder, limit=limit, val_limit=_MOST_COMPARED, need_labels=False, earlier=earlier)
+    dataset = opened(default_held_out=_HELD_OUT)
+    return dataset if dataset.val else opened(held_out=_HELD_OUT)
 
 
 def _packed_size(network: nn.Module, example: Tensor, metadata: dict[str, Any]) -> int:
@@ -188,7 +190,7 @@ def _comparison(
 ) -> str:
     """Of the file that was written, which runs on the CPU, with the float model."""
     assert dataset.val is not None
-    loader = eval_batches(dataset.val.limit(_MOST_COMPARED), preprocessing, batch_size=_BATCH)
+    loader = eval_batches(dataset.val, preprocessing, batch_size=_BATCH)
     results = []
     for batch in map(loader.prepare, loader.epoch(0)):
         with fastbin.full_precision(network):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import fastbin
 from fastbin.errors import FastbinError
@@ -216,3 +217,10 @@ def test_constant_inputs_and_ambient_modes():
         fastbin.calibrate(model, [torch.zeros(1, 3, 16, 16)])
     model.train()(images()).sum().backward()
     assert model.hidden.weight.grad.isfinite().all()
+
+
+def test_pruned_weights_stay_zero():
+    model = net("w4a4")
+    prune.l1_unstructured(layer := model.body[0], "weight", 0.6)
+    fastbin.calibrate(model, [images()])
+    assert not layer.quantized_weight().codes[layer.weight_mask == 0].any()
