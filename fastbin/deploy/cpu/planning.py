@@ -1,7 +1,6 @@
 """From a graph to steps: each chain gets its tiles, its buffers and its tables."""
 
 import hashlib
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from fastbin.deploy.cpu.filters import (
     starting_sums,
 )
 from fastbin.deploy.cpu.graph import Chain, Convolve, Feature, Graph, Head, NotCovered, Reduce, Window, operands
-from fastbin.deploy.cpu.tiling import Tiling, bands, choose_tiling, tasks_of
+from fastbin.deploy.cpu.tiling import Tiling, choose_tiling, tasks_of
 from fastbin.kernels.cpu.inference import heads, stages
 from fastbin.kernels.cpu.inference.heads import Product
 from fastbin.kernels.cpu.inference.steps import Place, Step
@@ -75,18 +74,6 @@ def _needed(graph: Graph, outputs: Sequence[Feature]) -> list[Chain]:
     return [chain for chain in graph.chains if chain in needed]
 
 
-def _pools_that_take_turns(chains: Sequence[Chain]) -> dict[Chain, Chain]:
-    """Each convolution that is pooled at once, as a stem is, and its pool. Neither reads a second tensor."""
-    return {
-        chain: pool
-        for chain, pool in itertools.pairwise(chains)
-        if isinstance(chain.head, Convolve)
-        and isinstance(pool.head, Reduce)
-        and pool.head.source.chain is chain
-        and not any(operands(stage) for stage in (*chain.stages, *pool.stages))
-    }
-
-
 def _depth(head: Head) -> int:
     """About how many instructions a step spends on each register."""
     if isinstance(head, Convolve):
@@ -108,9 +95,6 @@ class Plan:
             for stage in chain.stages:
                 for other in operands(stage):
                     self._request(other, chain)
-        pools = _pools_that_take_turns(chains)
-        for chain, pool in pools.items():
-            self._sources[chain].last_read = max(self._sources[chain].last_read, pool.order)
         tilings = {chain: self._tiling(chain) for chain in chains}
         buffers = [buffer for chain in chains for buffer in self._written_by(chain)]
         for buffer in buffers:
@@ -127,12 +111,10 @@ class Plan:
             raise NotCovered("an image this large")
         self.fills = [(buffer.offset, buffer.size, buffer.fill) for buffer in buffers if buffer.fill and buffer.layout]
         """The offset, size and float of each border that is not zero."""
-        self.steps: list[Step] = [] if images is None else [self._copy_rows(images)]
-        for chain in chains if images is None else chains[1:]:
-            if chain in pools:
-                self.steps += self._in_turns(chain, pools[chain], tilings)
-            elif chain not in pools.values():
-                self.steps.append(self._step(chain, tilings[chain]))
+        self.steps = [
+            self._copy_rows(images) if chain.head is None and images else self._step(chain, tilings[chain])
+            for chain in chains
+        ]
 
     def _request(
         self, feature: Feature, reader: Chain, form: Product = "floats", rule: Any = None, fill: float = 0
@@ -205,19 +187,6 @@ class Plan:
             epilogue += [self._stage(stage, chain, tiling), *self._writes(feature, tiling)]
         tasks = tasks_of(tiling, _depth(chain.head), self._threads, getattr(head, "prefetches", False))
         return Step(tiling.rows, tiling.lanes, tasks, head, tuple(epilogue))
-
-    def _in_turns(self, chain: Chain, pool: Chain, tilings: dict[Chain, Tiling]) -> list[Step]:
-        assert isinstance(pool.head, Reduce)
-        source, (height, _, geometry), out = pool.head.source, pool.head.window, pool.features[0]
-        last_row = np.arange(out.height) * geometry.stride_y + (height - 1) * geometry.dilation_y - geometry.top
-        last_read = np.repeat((last_row.clip(0, source.height - 1) + 1) * source.width - 1, out.width)
-        whole = [(self._step(each, tilings[each]), each) for each in (chain, pool)]
-        return [
-            step._replace(tasks=tasks_of(tilings[each], _depth(each.head), self._threads, tiles=tiles))
-            for turn in bands(tilings[chain], tilings[pool], last_read, self._threads)
-            for (step, each), tiles in zip(whole, turn, strict=True)
-            if tiles
-        ]
 
     def _head(self, chain: Chain, tiling: Tiling) -> Any:
         head, feature = chain.head, chain.features[0]

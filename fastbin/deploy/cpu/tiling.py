@@ -12,8 +12,9 @@ _ROWS = (7, 8) if REGISTERS == 32 else (4,)
 _SLOWDOWN = {2: 1.0, 3: 1.0, 1: 1.25} if LANES == 16 else {2: 1.0}
 """By the registers in a tile's row. With one, loads set the pace."""
 _NEAREST_CACHE = 24 * 1024
-_BAND = 256 * 1024
-_TASKS_FOR_A_THREAD = 4
+_TASKS_FOR_A_THREAD = 16
+_TASK = 16384
+"""Vector instructions. Threads end a step up to one task apart."""
 _LEAST_WORK = 4096
 """Vector instructions. A smaller task costs more to hand over than to run."""
 
@@ -55,39 +56,24 @@ def choose_tiling(pixels: int, channels: int, depth: int, lanes: int | None = No
     return next(each for each, cost in zip(tilings, costs, strict=True) if cost <= 1.03 * min(costs) + _LEAST_WORK)
 
 
-def _cuts(whole: range, parts: int) -> list[tuple[int, int]]:
-    parts = max(1, min(len(whole), parts))
-    return list(itertools.pairwise(whole.start + len(whole) * part // parts for part in range(parts + 1)))
+def _cuts(count: int, parts: int) -> list[tuple[int, int]]:
+    parts = max(1, min(count, parts))
+    return list(itertools.pairwise(count * part // parts for part in range(parts + 1)))
 
 
-def tasks_of(
-    tiling: Tiling, depth: int, threads: int, by_filters: bool = False, tiles: range | None = None
-) -> np.ndarray:
+def tasks_of(tiling: Tiling, depth: int, threads: int, by_filters: bool = False) -> np.ndarray:
     """[tasks, 4], as `Step` takes them. Each thread gets a run of tasks: of pixels, or `by_filters` of channels.
 
-    `depth` is about how many instructions each register of a tile takes. `tiles` are those to do, if not all.
+    `depth` is about how many instructions each register of a tile takes.
     """
-    tiles = range(tiling.tiles) if tiles is None else tiles
-    work = tiling.registers * len(tiles) // tiling.tiles * depth
-    each = min(_TASKS_FOR_A_THREAD, work // (_LEAST_WORK * threads))
-    wanted = threads * each if each else max(1, work // _LEAST_WORK)
-    if by_filters or len(tiles) < wanted:
+    work = tiling.registers * depth
+    sharing = max(1, min(threads, work // _LEAST_WORK))
+    wanted = sharing * max(1, min(_TASKS_FOR_A_THREAD, work // (_TASK * sharing)))
+    if by_filters or tiling.tiles < 4 * sharing:
         # A task goes through all its filters for each tile, so it takes no more than the nearest cache holds.
-        fitting = max(1, _NEAREST_CACHE // (4 * tiling.lanes * depth)) if len(tiles) > 1 else tiling.blocks
-        blocks = _cuts(range(tiling.blocks), max(wanted, -(-tiling.blocks // fitting)))
-        parts = _cuts(tiles, -(-wanted // len(blocks)))
+        fitting = max(1, _NEAREST_CACHE // (4 * tiling.lanes * depth)) if tiling.tiles > 1 else tiling.blocks
+        blocks = _cuts(tiling.blocks, max(wanted, -(-tiling.blocks // fitting)))
+        tiles = _cuts(tiling.tiles, -(-wanted // len(blocks)))
     else:
-        blocks, parts = _cuts(range(tiling.blocks), 1), _cuts(tiles, wanted)
-    return np.array([(*part, *block) for block in blocks for part in parts], np.int32)
-
-
-def bands(made: Tiling, pooled: Tiling, last_read: np.ndarray, threads: int) -> list[tuple[range, range]]:
-    """Turns of a step's tiles and of those of its pool, so that the pool finds its input in the cache.
-
-    `last_read` is, for each of the pool's pixels, the last of the step's that it needs.
-    """
-    count = -(-4 * made.pixels * made.channels // (_BAND * threads))
-    parts = _cuts(range(pooled.tiles), count)
-    needed = np.maximum.accumulate(last_read)[pooled.pixel_numbers[:, -1]] // made.rows + 1
-    ends = [0, *(int(needed[end - 1]) for _, end in parts[:-1]), made.tiles]
-    return [(range(*band), range(*part)) for band, part in zip(itertools.pairwise(ends), parts, strict=True)]
+        blocks, tiles = _cuts(tiling.blocks, 1), _cuts(tiling.tiles, min(wanted, tiling.tiles // sharing * sharing))
+    return np.array([(*tile, *block) for block in blocks for tile in tiles], np.int32)
