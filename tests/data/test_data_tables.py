@@ -127,3 +127,22 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, content, message):
     with pytest.raises(FastbinError, match=message):
         open_dataset(tmp_path)
     assert len(open_dataset(tmp_path, need_labels=False).train) == 4
+
+
+def numbered_rows(root, header, encoding="utf-8"):
+    """Row numbers beside file names that are numbers too. Odd files are cats."""
+    rows = "".join(f"{row};{11 - row};{'dog' if row % 2 else 'cat'}\n" for row in range(12))
+    images = {f"images/{number}.png": marked(number % 2, number) for number in range(12)}
+    return write(root, images | {"labels.csv": f"{header}\n{rows}".encode(encoding)})
+
+
+@pytest.mark.parametrize("header", ["id;filename;label", "Nr;Foto;Art", ";id;label", ""])
+def test_row_numbers_are_not_taken_for_file_names(tmp_path, header):
+    dataset = open_dataset(numbered_rows(tmp_path, header), default_held_out=0)
+    assert labelled_reds(dataset, dataset.train) == [("cat", 1)] * 6 + [("dog", 0)] * 6
+
+
+@pytest.mark.parametrize(("encoding", "cause"), [("utf-8", "could name the images"), ("utf-16", "UTF-16")])
+def test_a_table_that_leaves_the_images_open_is_refused(tmp_path, encoding, cause):
+    with pytest.raises(FastbinError, match=cause):
+        open_dataset(numbered_rows(tmp_path, "id;Foto;Art", encoding))

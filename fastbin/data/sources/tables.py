@@ -19,7 +19,8 @@ FEW_CLASSES = 20
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "species", "breed", "diagnosis", "dx")
 BOXES_HEADER = "predictionstring"  # ImageNet on Kaggle: "n01440764 1 2 3 4 n01440764 5 6 7 8"
 SPLIT_HEADERS = ("split", "set", "subset", "partition", "isvalid")
-FILE_HEADER = re.compile("file|image|img|path|photo|picture|^id$|^name$")
+FILE_HEADER = re.compile("file|image|img|path|photo|picture")
+ID_HEADERS = ("id", "name")
 NO_LABEL = re.compile(r"(?i)[?-]?|#?n/?a|nan|null|-?inf|#[a-z/0]+[!?]")  # with a spreadsheet's #REF! and the like
 NUMBER = re.compile(r"(?i)-?\d{1,30}([.,]\d+)?(e[+-]\d\d)?")
 
@@ -44,6 +45,17 @@ class Entry(NamedTuple):
     """Empty if the cell is."""
     split: str
     """The cell of the split column in lower case, if there is such a column."""
+
+
+class _Fit(NamedTuple):
+    """The signs that a column names the images, the surest first."""
+
+    has_suffix: bool
+    has_file_header: bool
+    has_id_header: bool
+    is_shuffled: bool
+    """It names most images, and not in rising order as row numbers would."""
+    images: int
 
 
 class NameIndex:
@@ -88,6 +100,8 @@ class Table:
         # Names are decoded as the file system's are. A label that is not UTF-8 is refused where it is used.
         with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             lines = file.readlines()
+        if "\0" in "".join(lines[:2]):
+            raise NoLabelColumnError(f"{path} is UTF-16, or no text. Save it as CSV UTF-8.")
         reader = csv.reader(lines, delimiter=_delimiter(lines[:SAMPLED_ROWS]), skipinitialspace=True)
         try:
             rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
@@ -126,12 +140,24 @@ class Table:
         if not any(counts):
             return None
 
-        def fit(column: int) -> tuple[bool, bool, int]:
+        def fit(column: int) -> _Fit:
             cells = [row.cell(column).lower() for row in sample]
-            has_suffix = any(cell.endswith(IMAGE_SUFFIXES) for cell in cells)
-            return has_suffix, any(map(FILE_HEADER.search, cells[:5])), counts[column]
+            numbers, top = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 20], set(cells[:5])
+            names_most = counts[column] >= 0.9 * max(counts) and top.isdisjoint(LABEL_HEADERS)
+            return _Fit(
+                has_suffix=any(cell.endswith(IMAGE_SUFFIXES) for cell in cells),
+                has_file_header=any(map(FILE_HEADER.search, top)),
+                has_id_header=not top.isdisjoint(ID_HEADERS),
+                is_shuffled=names_most and numbers != sorted(numbers),
+                images=counts[column],
+            )
 
-        return max((column for column in columns if 2 * counts[column] > max(counts)), key=fit)
+        fits = {column: fit(column) for column in columns if 2 * counts[column] > max(counts)}
+        chosen = max(fits, key=fits.__getitem__)
+        best = fits.pop(chosen)
+        if not (best.has_suffix or best.has_file_header) and any(other.is_shuffled for other in fits.values()):
+            raise NoLabelColumnError(f"Two columns of {self.path} could name the images. Head the right one `file`.")
+        return chosen
 
     def _header(self, first: Row) -> list[str]:
         """The column names in lower-case letters. Titles and notes may stand above them."""
@@ -191,7 +217,8 @@ class Table:
         labels = {entry.label for entry in entries} - {""}
         odd = [entry for entry in entries if entry.label and not entry.label.isdecimal()]
         if odd and 4 * len(odd) <= len(entries) and labels != {"-1", "1"}:
-            raise self._error(Row(odd[0].line, []), f"{odd[0].label!r} is no class number, as the other labels are")
+            fault = f"{odd[0].label!r} is no class number, as the other labels are. If it is a class, number it too"
+            raise self._error(Row(odd[0].line, []), fault)
 
     def _error(self, row: Row, fault: str) -> FastbinError:
         return FastbinError(f"Line {row.line} of {self.path}: {fault}.")
