@@ -60,9 +60,10 @@ class Classifier:
         if not self.classes:
             outputs = self(torch.zeros(1, 3, self.preprocessing.size, self.preprocessing.size)).shape[1]
             if outputs != len(classes) or not may_match_by_count(classes):
+                in_order = ", which other tools put in another order" * (outputs == len(classes))
                 raise FastbinError(
                     f"{self.source} has {outputs} outputs and no names for them, so they cannot be matched to the "
-                    f"{len(classes)} classes of the data. Save it with metadata={{'classes': [...]}}."
+                    f"{len(classes)} classes of the data{in_order}. Save it with metadata={{'classes': [...]}}."
                 )
             return list(range(outputs)), list(classes)
         places = class_places(classes, self.classes)
@@ -130,7 +131,7 @@ def evaluate(
         model: A run folder, a saved, packed or ONNX file, a Hugging Face Hub name, or a pretrained timm name.
         data: Class folders, or anything else that a recipe's --data takes. Classes are matched by name.
         split: val leaves out every image that the model trained on; without a validation split, it is what the
-            run held out. For a folder of test images only, or one class's own folder, say all.
+            run held out. For a folder of test images that is not named val or test, or one class's own, say all.
         held_out: Score this share of the training split. A run that held images out is scored on those instead.
         limit: At most this many images of a split, balanced over the classes.
         batch_size: Images in one pass.

@@ -10,6 +10,7 @@ from torch import nn
 
 from fastbin.data.class_names import class_places, imagenet_candidates, match_classes
 from fastbin.data.record import Earlier, Resumed
+from fastbin.data.sources.labelling import natural_order
 from fastbin.errors import FastbinError
 from fastbin.models import open_model
 from fastbin.models.files.labels import metadata_of
@@ -97,8 +98,12 @@ def _known_classes(source: str, model: Any) -> tuple[list[str], int]:
 def may_match_by_count(classes: Sequence[str]) -> bool:
     """Whether a classifier without names can be taken to have these classes in their order.
 
-    ImageNet's words sort otherwise than its heads do, and either order could be meant.
+    Not if another order could be meant: torchvision's ImageFolder puts "Zebra" before "ant" and "10" before "2",
+    and ImageNet's words sort otherwise than its heads do.
     """
+    is_numbered = list(classes) == list(map(str, range(len(classes))))
+    if not is_numbered and list(classes) == sorted(classes, key=natural_order) != sorted(classes):
+        return False
     imagenet = ImageNetInfo().label_names()
     if len(classes) != len(imagenet) or match_classes(classes, imagenet) == list(range(len(classes))):
         return True

@@ -58,3 +58,11 @@ def test_a_head_without_names_is_not_matched_to_imagenets_words(tmp_path):
     with torch.no_grad():
         known = [sources.open_classifier(str(tmp_path), names, num_classes=1000)[1] for names in (IDS, sorted(FOLDERS))]
     assert known == [True, False]
+
+
+def test_a_head_without_names_fits_only_classes_that_have_one_order():
+    assert not sources.may_match_by_count(["ant", "Zebra"])
+    assert not sources.may_match_by_count(["size2", "size10"])
+    assert sources.may_match_by_count(["Ant", "Zebra"])
+    assert sources.may_match_by_count([str(number) for number in range(12)])
+    assert sources.may_match_by_count(["T-shirt", "Trouser", "Pullover"])  # a data set that numbers its own

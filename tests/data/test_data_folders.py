@@ -187,3 +187,11 @@ def test_listing_keeps_a_few_bytes_for_each_file(tmp_path):
     assert len(dataset.train) + len(dataset.val) == 4000
     assert kept < 70 * 4000
     assert peak < 200 * 4000
+
+
+@pytest.mark.parametrize("name", ["cat/download", "cat/1.jpg_large", "cat/a.jpg?w=300", "bird/scan.1"])
+def test_an_image_that_is_not_named_as_one_is_refused(tmp_path, name):
+    write(tmp_path, class_files("", {"cat": 1, "dog": 2}, 2) | {"cat/000.png.bak": marked(1), "cat/README": b"Cats"})
+    assert len(open_dataset(tmp_path, default_held_out=0).train) == 4
+    with pytest.raises(FastbinError, match="is a PNG image, but is not named as one"):
+        open_dataset(write(tmp_path, {name: marked(2)}))

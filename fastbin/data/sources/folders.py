@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from fastbin.data.images import IMAGE_SUFFIXES
+from fastbin.data.images import IMAGE_SUFFIXES, UnreadableImageError, opened
 from fastbin.data.notices import announce
 from fastbin.data.sources.base import FileImages
 from fastbin.data.sources.labelling import NO_CLASS, SPLIT_NAMES, Listing, choose_splits, labelled_dataset
@@ -14,6 +15,8 @@ from fastbin.data.splits import Dataset
 from fastbin.errors import FastbinError
 
 CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "lost+found"})
+# Never images, or else a camera's raw files and previews that lie beside its JPEGs.
+SIDECAR_SUFFIXES = (".txt", ".xml", ".json", ".csv", ".npy", ".cr2", ".nef", ".arw", ".dng", ".pef", ".thm")
 RUN_FILES = frozenset({"config.json", "metrics.jsonl"})
 BESIDE_SPLITS = re.compile(
     r"^(unlabel+ed|unsup(ervised)?|extra|pred(ict(ion)?)?|sample|example|eval(uation)?|dev|hold.?out"
@@ -60,18 +63,32 @@ def _refuse_broken_link(path: Path) -> None:
         raise FastbinError(f"{path} is a broken link. Restore or remove it.")
 
 
+def _refuse_misnamed_image(folder: Path, name: str) -> None:
+    """Downloads often lack a suffix. Left out, they could take a class or a part of validation with them."""
+    if name.lower().endswith(SIDECAR_SUFFIXES) or not (folder / name).is_file():
+        return
+    with suppress(UnreadableImageError), opened(folder / name) as image:
+        raise FastbinError(
+            f"{folder / name} is a {image.format} image, but is not named as one. "
+            "Give such files a suffix like .jpg, or move them away."
+        )
+
+
 def list_images(folder: Path) -> Listing:
     """An image's class is the first folder on its path."""
 
     def images() -> Iterator[str]:
-        others, example = 0, ""
+        others, example, image = 0, "", None
         for name in walk(folder):
             if name.lower().endswith(IMAGE_SUFFIXES):
-                yield name
-            elif "/" not in name:
-                _refuse_broken_link(folder / name)
-            else:
+                yield (image := name)
+                continue
+            if not (image and name.startswith(image)):  # 1.jpg.bak is a backup of 1.jpg
+                _refuse_misnamed_image(folder, name)
+            if "/" in name:
                 others, example = others + 1, name
+            else:
+                _refuse_broken_link(folder / name)
         if others:
             announce(f"Left out {others} files in {folder} that are not named as images, such as {example!r}.")
 
@@ -92,7 +109,8 @@ def refuse_train_among_classes(root: Path) -> None:
         if any(file.lower().endswith((*IMAGE_SUFFIXES, ".tar")) for file in walk(root / name)):
             raise FastbinError(
                 f"{root} holds images in both {train!r} and {name!r}, so {train!r} could be a class or the training "
-                f"split. If it is a class, rename it (trains, say). If it is the split, pass {root / train}."
+                f"split. If it is a class, rename it (trains, say). If it is the split, move {name!r} away, "
+                f"or pass {root / train}."
             )
 
 

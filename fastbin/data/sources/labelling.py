@@ -116,7 +116,7 @@ def labelled_dataset(name: str, train: Listing, val: Listing | None, allow_unlab
             f"{loose} is in no class folder. {val.how_to_label()} For ImageNet that is Kaggle's LOC_val_solution.csv. "
             "If these images have no labels, rename their folder, and a part of the training set is held out."
         )
-    in_order = sorted(set(train.classes), key=_natural_order)
+    in_order = sorted(set(train.classes), key=natural_order)
     classes = tuple(train.classes if train.ordered else in_order)
     return Dataset(name, classes, train.split(classes), None if val is None else val.split(classes))
 
@@ -138,7 +138,7 @@ def _refuse_splits_as_classes(listing: Listing) -> None:
         )
 
 
-def _natural_order(name: str) -> tuple[list[int | str], str]:
+def natural_order(name: str) -> tuple[list[int | str], str]:
     """timm's order of classes: "2" before "10", letter case aside."""
     parts = re.split("([0-9]+)", name.lower())
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
