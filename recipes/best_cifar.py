@@ -2,7 +2,7 @@
 
 accelerate launch recipes/best_cifar.py --data cifar100
 
-The parts were compared in short runs on held-out images (docs/results.md). The full schedule has not been run.
+The parts were compared in short runs on held-out images (bench/accuracy.md). The full schedule has not been run.
 """
 
 from dataclasses import dataclass, replace

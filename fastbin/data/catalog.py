@@ -13,7 +13,7 @@ from fastbin.data.sources.cifar import open_cifar_files
 from fastbin.data.sources.digits import open_digits
 from fastbin.data.sources.folders import entries, open_folder, tar_files
 from fastbin.data.sources.hugging_face import open_hugging_face
-from fastbin.data.sources.labelling import CLASS_FOLDERS
+from fastbin.data.sources.labelling import CLASS_FOLDERS, VALIDATION_NAMES
 from fastbin.data.sources.named import NAMED_SETS, open_named
 from fastbin.data.sources.shards import open_shards
 from fastbin.data.splits import Dataset
@@ -58,6 +58,8 @@ def open_dataset(
     share = held_out or (default_held_out if lacks_val else 0)
     if isinstance(earlier, Resumed):
         share = earlier.metadata.get("held_out", {}).get("share", share if need_labels else 0)
+    if scoring and share and lacks_val and not held_out and dataset.name.lower() in VALIDATION_NAMES:
+        dataset, share = replace(dataset, val=dataset.train), 0  # photos/test by itself
     separation = Separation(earlier or {}, limit, split_seed, scoring)
     if share:
         dataset = separation.with_held_out(dataset, share)

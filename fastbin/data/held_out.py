@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastbin.data.notices import announce
-from fastbin.data.record import CONTENT, MOST_IMAGES, Earlier, Record, Resumed, among, marks_of
+from fastbin.data.record import CONTENT, MOST_IMAGES, NO_MARKS, Earlier, Record, Resumed, among, marks_of
 from fastbin.data.sources.base import NO_CONTENT
 from fastbin.data.splits import COPY_OF_HELD, HELD_BEFORE, NEW, TRAINED_BEFORE, Dataset, Split
 from fastbin.errors import FastbinError
@@ -33,19 +33,14 @@ class Separation:
     def with_own_validation(self, dataset: Dataset) -> Dataset:
         """For data that brings a validation split, or needs none."""
         records, val = self._records(dataset), dataset.val
-        held = np.empty((0, 3), np.uint64)
-        if val is not None and (records or not self.scoring):
-            # Its names are not those of training images: train/cat/1.jpg and val/cat/1.jpg are two files.
-            held = marks_of(val) * (np.arange(3) == CONTENT)
-            unseen = self._unseen(dataset, records, held)
-            val, held = val.take(unseen), held[unseen]
+        held = _contents(val) if records or not self.scoring else NO_MARKS
+        if val is not None and len(held):
+            val = val.take(self._unseen(dataset, records, held))
         train = dataset.train.limit(self.limit, self.seed)
         if self.scoring:
             return replace(dataset, train=train, val=val)
-        train, trained = _without_copies(dataset, train, marks_of(train), held)
-        record = Record.of(trained, held, records)
-        record = record if record.fits_a_file() else record.without_training_images()
-        return replace(dataset, train=train, val=val, split_metadata={IMAGE_RECORD: record.to_json()})
+        train, trained = _without_copies(dataset, train, marks_of(train), held[~_seen(records, held)])
+        return replace(dataset, train=train, val=val, split_metadata=Record.of(trained, held, records).as_metadata())
 
     def with_held_out(self, dataset: Dataset, share: float) -> Dataset:
         """Validate on `share` of the training split, first on what earlier models held out.
@@ -74,16 +69,16 @@ class Separation:
             is_held = np.isin(whole.rows, whole.hold_out(share, self.seed, pasts)[1].rows)
         part, held = whole.take(np.flatnonzero(is_held)), marks[is_held]
         unseen = self._unseen(dataset, records, held)
+        val = part.take(unseen)
         train = whole.take(np.flatnonzero(~is_held)).limit(self.limit, self.seed)
         if self.scoring:
-            return replace(dataset, train=train, val=part.take(unseen))
-        train, trained = _without_copies(dataset, train, marks[np.isin(whole.rows, train.rows)], held[unseen])
-        record = Record.of(trained, held, records)
-        facts = {
-            "held_out": {"share": share, "digest": part.digest()},
-            IMAGE_RECORD: (record if record.fits_a_file() else record.without_training_images()).to_json(),
-        }
-        return replace(dataset, train=train, val=part.take(unseen), split_metadata=facts)
+            return replace(dataset, train=train, val=val)
+        spared = _contents(dataset.val)
+        kept_unseen = np.concatenate([held[unseen], spared[~_seen(records, spared)]])
+        train, trained = _without_copies(dataset, train, marks[np.isin(whole.rows, train.rows)], kept_unseen)
+        facts = {"held_out": {"share": share, "digest": part.digest()}}
+        record = Record.of(trained, held, records, spared)
+        return replace(dataset, train=train, val=val, split_metadata=facts | record.as_metadata())
 
     def _records(self, dataset: Dataset) -> list[Record]:
         records = []
@@ -105,10 +100,7 @@ class Separation:
 
     def _unseen(self, dataset: Dataset, records: list[Record], marks: np.ndarray) -> np.ndarray:
         """The indices of the images that no model may have trained on."""
-        seen = np.zeros(len(marks), bool)
-        for record in records if len(marks) else ():
-            seen |= record.may_have_trained_on(marks)
-        models = " or ".join(self.earlier)
+        seen, models = _seen(records, marks), " or ".join(self.earlier)
         if seen.all():
             raise NothingUnseenError(self._why_nothing_is_unseen(models, dataset.name, records))
         if seen.any():
@@ -117,7 +109,12 @@ class Separation:
         return np.flatnonzero(~seen)
 
     def _why_nothing_is_unseen(self, models: str, data: str, records: list[Record]) -> str:
-        way_out = " To score all images of a folder regardless, add --split all." * self.scoring
+        if isinstance(self.earlier, Resumed):
+            return (
+                f"Cannot resume {models}: it trained on every validation image of {data}. Put new images in their "
+                "place, leave the training images as they are, and resume again."
+            )
+        way_out = " To score a folder of test images, pass it as --data with --split all." * self.scoring
         if not all(record.is_complete for record in records):
             return (
                 f"{models} knows only the images that it was validated on, and {data} has others. "
@@ -131,8 +128,22 @@ class Separation:
             )
         return (
             f"{models} trained on every image that {data} could be validated on, judging by their contents and "
-            f"names. Add new images, or put those that are new in a val folder.{way_out}"
+            f"names. Add new images, put those that are new in a val folder, or rename them if they only share "
+            f"their names with its own.{way_out}"
         )
+
+
+def _contents(val: Split | None) -> np.ndarray:
+    """A validation split's marks without its names: train/cat/1.jpg and val/cat/1.jpg are two files."""
+    return NO_MARKS if val is None else marks_of(val) * (np.arange(NO_MARKS.shape[1]) == CONTENT)
+
+
+def _seen(records: list[Record], marks: np.ndarray) -> np.ndarray:
+    """For each image, whether any of the models may have trained on it."""
+    seen = np.zeros(len(marks), bool)
+    for record in records:
+        seen |= record.may_have_trained_on(marks)
+    return seen
 
 
 def _shares_a_class(metadata: Mapping[str, Any], dataset: Dataset) -> bool:

@@ -6,6 +6,7 @@ An image is recognised by its content or, where that is unknown, by its name. Bo
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from fastbin.models.files.model_file import IMAGE_RECORD
 MOST_IMAGES = 4_000_000  # their record must fit the 100 MB header of a safetensors file
 MOST_EXPORTED = 2000  # 21 kB; a longer list may outweigh a packed model
 CONTENT, FORMER, NAME = map(Marks._fields.index, ("content", "former", "name"))
+NO_MARKS = np.empty((0, len(Marks._fields)), np.uint64)
 _NAME_BEFORE_FORMER = [CONTENT, NAME, FORMER]  # a record inherits former marks of training images only
 
 Earlier = Mapping[str, Mapping[str, Any]]
@@ -27,6 +29,10 @@ Earlier = Mapping[str, Mapping[str, Any]]
 
 class Resumed(dict[str, Mapping[str, Any]]):
     """An `Earlier` that holds the run's own checkpoint, whose training images must stay as they were."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(next(iter(self)))
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -56,22 +62,28 @@ class Record:
     held_out: np.ndarray = field(default_factory=_none)
     held_names: np.ndarray = field(default_factory=_none)
     held_digest: np.ndarray = field(default_factory=_none)
-    """One checksum of all validation images, for where their list was too long as well."""
+    """One checksum for each whole validation split that is known, for where the lists were too long."""
     in_both: np.ndarray = field(default_factory=_none)
-    """The held-out images that have a copy among those trained on."""
+    """The images of those splits that have a copy among those trained on."""
 
     @classmethod
-    def of(cls, trained: np.ndarray, held: np.ndarray, parents: Sequence["Record"] = ()) -> Self:
-        """From the marks of both parts. A model has learnt from all that its `parents` did."""
+    def of(
+        cls, trained: np.ndarray, held: np.ndarray, parents: Sequence["Record"] = (), spared: np.ndarray = NO_MARKS
+    ) -> Self:
+        """From the marks of both parts, and of a validation split that was `spared` for later.
+
+        A model has learnt from all that its `parents` did.
+        """
         trained_on = _sorted(trained[:, CONTENT], *(parent.trained_on for parent in parents))
-        held_out = _sorted(held[:, CONTENT])
+        splits = [part[:, CONTENT] for part in (held, spared)]
+        known = _sorted(*splits, *(parent.in_both for parent in parents))
         return cls(
             trained_on=trained_on,
             trained_names=_sorted(trained[:, NAME], *(parent.trained_names for parent in parents)),
-            held_out=held_out,
+            held_out=_sorted(held[:, CONTENT]),
             held_names=_sorted(held[:, NAME]),
-            held_digest=_digest(held),
-            in_both=held_out[among(held_out, trained_on)],
+            held_digest=_sorted(*map(_digest, splits), *(parent._still_unseen(trained_on) for parent in parents)),
+            in_both=known[among(known, trained_on)],
         )
 
     @classmethod
@@ -88,8 +100,10 @@ class Record:
     def is_complete(self) -> bool:
         return self.trained_on.size > 0
 
-    def fits_a_file(self) -> bool:
-        return sum(sums.size for sums in vars(self).values()) <= 2 * MOST_IMAGES
+    def as_metadata(self) -> dict[str, Any]:
+        """The entry of a model file. It loses the training images if they do not fit."""
+        fits = sum(sums.size for sums in vars(self).values()) <= 2 * MOST_IMAGES
+        return {IMAGE_RECORD: (self if fits else self.without_training_images()).to_json()}
 
     def without_training_images(self) -> Self:
         return replace(self, trained_on=_none(), trained_names=_none())
@@ -97,7 +111,7 @@ class Record:
     def may_have_trained_on(self, marks: np.ndarray) -> np.ndarray:
         """For each image: whether it is one that the model learnt from, or the record cannot rule that out."""
         if not self.is_complete:
-            is_listed = among(marks[:, CONTENT], self.held_out) | self._is_whole_validation(marks)
+            is_listed = among(marks[:, CONTENT], self.held_out) | among(_digest(marks[:, CONTENT]), self.held_digest)
             return ~is_listed | among(marks, self.in_both).any(1)
         trained, held = self._look_up(marks)
         return _at_first(trained | held, trained)
@@ -120,8 +134,12 @@ class Record:
         trained = among(marks, np.concatenate([self.trained_on, self.trained_names]))
         return trained, among(marks, np.concatenate([self.held_out, self.held_names]))
 
-    def _is_whole_validation(self, marks: np.ndarray) -> bool:
-        return np.array_equal(_digest(marks), self.held_digest)
+    def _still_unseen(self, trained_on: np.ndarray) -> np.ndarray:
+        """The digests that also hold for a later model, which has learnt from these images."""
+        added = trained_on[~among(trained_on, self.trained_on)]
+        if not added.size:
+            return self.held_digest
+        return _none() if among(added, self.held_out).any() else _digest(self.held_out)
 
 
 def for_export(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -150,8 +168,8 @@ def _sorted(*parts: np.ndarray) -> np.ndarray:
     return sums[np.diff(sums, prepend=np.uint64(NO_CONTENT)) != 0]
 
 
-def _digest(marks: np.ndarray) -> np.ndarray:
-    return np.array([short_hash(_sorted(marks[:, CONTENT]).astype("<u8").tobytes())], np.uint64)
+def _digest(contents: np.ndarray) -> np.ndarray:
+    return np.array([short_hash(_sorted(contents).astype("<u8").tobytes())], np.uint64)
 
 
 def _at_first(decides: np.ndarray, verdicts: np.ndarray) -> np.ndarray:

@@ -149,3 +149,44 @@ def test_a_large_folder_is_read_once_and_a_limited_one_only_in_part(tmp_path, mo
     assert (count_reads(limit=4), count_reads(), count_reads()) == (4 + 6, 20, 0)
     write(tmp_path, {"train/cat/000.png": marked(99)})
     assert count_reads() == 20
+
+
+def test_a_folder_named_test_is_scored_whole_but_for_trained_images(tmp_path):
+    metadata = metadata_of(open_dataset(write(tmp_path, FILES)))
+    copies = {"test/cat/trained.png": FILES["train/cat/000.png"], "test/cat/validated.png": FILES["val/cat/000.png"]}
+    write(tmp_path, class_files("test/", PETS, 5, blue=2) | copies)
+    assert len(scored(tmp_path / "test", metadata)) == 11
+    assert len(open_dataset(tmp_path / "test", scoring=True).val) == 12
+    assert len(open_dataset(tmp_path / "test", scoring=True, held_out=0.2).val) == 2
+
+
+@pytest.mark.parametrize("history", ["held out", "began with copies", "fitted elsewhere", "resumed"])
+def test_a_long_export_is_scored_on_the_validation_folder_after_any_run(tmp_path, history, monkeypatch):
+    monkeypatch.setattr(record, "MOST_EXPORTED", 2)
+    data = write(tmp_path / "data", FILES | {"val/cat/copy.png": FILES["train/cat/004.png"]})
+    other = write(tmp_path / "other", class_files("", {"a": 1, "b": 2}, 4))
+    if history == "held out":
+        last = open_dataset(data, held_out=0.2)
+    elif history == "began with copies":
+        last = open_dataset(data, earlier={"without a record": {"classes": list(PETS)}})
+    else:
+        last = open_dataset(other, earlier={"run": metadata_of(open_dataset(data))})
+    if history == "resumed":
+        last = open_dataset(other, earlier=Resumed(run=metadata_of(last)))
+    for metadata in (metadata_of(last), for_export(metadata_of(last))):
+        assert len(scored(data, metadata)) == (6 if history == "began with copies" else 7)
+
+
+def test_a_long_export_forgets_a_validation_folder_that_a_later_run_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "MOST_EXPORTED", 2)
+    first = metadata_of(open_dataset(write(tmp_path, FILES)))
+    later = open_dataset(tmp_path / "val", earlier={"run": first})
+    assert contents(scored(tmp_path, for_export(metadata_of(later)))) == contents(later.val)
+
+
+def test_a_checkpoint_whose_val_is_its_train_resumes_once_val_is_replaced(tmp_path):
+    write(tmp_path, class_files("train/", PETS, 10) | class_files("val/", PETS, 10, blue=0))
+    with pytest.raises(FastbinError, match=r"Cannot resume run: it trained on every validation image.*Put new images"):
+        open_dataset(tmp_path, earlier=Resumed(run={}))
+    resumed = open_dataset(write(tmp_path, FILES), earlier=Resumed(run={}))
+    assert (len(resumed.train), len(resumed.val)) == (20, 6)

@@ -14,7 +14,7 @@ from fastbin.data.order import SequentialOrder, ShuffledOrder
 from fastbin.data.paired import PairedBatches
 from fastbin.data.paired_splits import with_bit_depth
 from fastbin.data.preprocessing import UNSTATED_BIT_DEPTH
-from fastbin.data.record import Resumed
+from fastbin.data.record import Earlier, Resumed
 from fastbin.errors import FastbinError
 from fastbin.figures.canvas import save_figure
 from fastbin.figures.runs import bit_widths
@@ -32,6 +32,7 @@ from fastbin.tasks.downstream.files import open_downstream
 from fastbin.tasks.downstream.model import DownstreamModel, Model
 from fastbin.tasks.sweep import PLOT, setting_names
 from fastbin.training import Process, Result, TrainConfig, on_main, say, train
+from fastbin.training.folder import MODEL
 from fastbin.training.log import described
 from fastbin.training.sources import earlier_runs, has_weights
 
@@ -97,6 +98,21 @@ class DownstreamObjective(Objective):
         self.model.save(path, metadata)
 
 
+def _require_same_classes(run: Path, classes: Sequence[str]) -> None:
+    """Heads go on training only while each output keeps its meaning. A class may be renamed."""
+    if not (run / MODEL).exists():
+        return
+    before = read_model_file(run / MODEL).metadata.get("head", {}).get("classes", classes)
+    has_moved = any(old != new and old in classes for old, new in zip(before, classes, strict=False))
+    if has_moved or len(before) != len(classes):
+        changed = sorted(set(before) ^ set(classes))[:5] or "their order"
+        raise FastbinError(
+            f"Cannot resume {run}: its heads have {len(before)} classes and the data has {len(classes)}, differing in "
+            f"{changed}. Either the data changed, or fastbin 0.1 misread it (white masks, resized edges, letter case, "
+            f"comments in classes.txt). Start a run with --model {run} and a new --output, which keeps the backbone."
+        )
+
+
 class DownstreamTask(Generic[Model]):
     """Holds `model`, on its device and ready to train or evaluate, and makes this rank's loaders.
 
@@ -120,8 +136,11 @@ class DownstreamTask(Generic[Model]):
             "image_size": config.image_size,
             "head_width": config.head_width,
         }
+        earlier = earlier_runs(config)
+        if isinstance(earlier, Resumed):
+            _require_same_classes(earlier.folder, dataset.classes)
         self.model, has_heads = open_downstream(kind, config.model, config.scheme, choices)
-        self._choose_bit_depth()
+        self._choose_bit_depth(earlier)
         load_plain(self.dataset.val[0])  # a fault of the whole split should not wait for the first evaluation
         if config.epochs == 0 and not has_heads:
             raise FastbinError(f"--epochs 0 only evaluates, and {config.model} has no heads trained for this data.")
@@ -145,10 +164,10 @@ class DownstreamTask(Generic[Model]):
             self._calibrate(self.model)
         self.val_batches = self._plain_batches(self.dataset.val, process.rank, process.world_size)
 
-    def _choose_bit_depth(self) -> None:
+    def _choose_bit_depth(self, earlier: Earlier) -> None:
         """One scale of 16-bit files for the model and the data."""
         saved, measured = self.model.spec.bit_depth, self.dataset.val[0].bit_depth
-        if isinstance(earlier := earlier_runs(self.config), Resumed):
+        if isinstance(earlier, Resumed):
             bit_depth = earlier.metadata.get("bit_depth", UNSTATED_BIT_DEPTH)
         else:
             bit_depth = bit_depth_to_train(saved, measured) if self.config.epochs else saved or measured
