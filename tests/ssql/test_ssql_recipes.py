@@ -99,7 +99,9 @@ def from_trained_weights(run, flags):
     return results[0]
 
 
-def test_trained_weights_get_settings_that_fit_the_data_and_keep_their_features(pretrained, tmp_path):
+def test_trained_weights_get_settings_that_fit_the_data_and_keep_their_features(pretrained, tmp_path, monkeypatch):
+    # Two of these 128 images would decide whether the change is kept. The next test covers going back.
+    monkeypatch.setattr(KnnMonitor, "training_top1", lambda monitor: 50.0)
     result = from_trained_weights(pretrained.folder, f"--max-steps 4 --output {tmp_path}")
     config = json.loads((tmp_path / "config.json").read_text())
     assert [config[name] for name in ("batch_size", "epochs", "optimizer", "lr")] == [32, 30, "adam", 1e-3]

@@ -11,6 +11,7 @@ import fastbin
 from fastbin.data import open_dataset
 from fastbin.errors import FastbinError
 from fastbin.models.files.model_file import IMAGE_RECORD
+from fastbin.recipes import ssql_cifar
 from fastbin.tasks.pretraining import Pretraining, PretrainingConfig
 from fastbin.training.classification import Classification, ClassificationConfig
 from tests.data.image_sets import class_files, encoded, marked, write
@@ -118,9 +119,8 @@ def test_a_folder_with_nothing_unseen_is_refused(old, data):
 
 def test_pretraining_records_its_images_too(data, tmp_path):
     config = PretrainingConfig(**TINY, data=str(data), output=tmp_path / "run", scheme="float", head_width=8)
-    task = Pretraining(config)
-    task.train(dict)
-    trained_on = colours(task.dataset.train)
+    trained_on = colours(Pretraining(config).dataset.train)
+    ssql_cifar.main(config)
     added(data)
     tuned = Classification(ClassificationConfig(model=str(config.output), data=str(data)))
     assert not colours(tuned.dataset.val) & trained_on
