@@ -32,7 +32,7 @@ class _Filters(NamedTuple):
     """[blocks of filters, taps, words, lanes]."""
     tap_sums: Any
     """[taps, filters], to whole blocks."""
-    count: Any
+    total: Any
     channels: Any
     taps: Any
 
@@ -40,7 +40,7 @@ class _Filters(NamedTuple):
 @traced
 def _pack_filters(block: Value, codes: Memory, filters: _Filters, misfits: Memory, *, lanes: int) -> None:
     words, differs = ceil_div(filters.channels, _WORD), Variable(v.scalar(0))
-    for own in span(block * lanes, v.minimum((block + 1) * lanes, filters.count)):
+    for own in span(block * lanes, v.minimum((block + 1) * lanes, filters.total)):
         for tap in span(0, filters.taps):
             positives, negatives = Variable(v.scalar(0)), Variable(v.scalar(0))
             for word in span(0, words):
@@ -51,7 +51,7 @@ def _pack_filters(block: Value, codes: Memory, filters: _Filters, misfits: Memor
                 positives.value += v.popcount(positive)
                 negatives.value += v.popcount(negative)
             differs.value |= (positives.value + negatives.value) ^ filters.channels
-            row = tap * ceil_div(filters.count, lanes) * lanes
+            row = tap * ceil_div(filters.total, lanes) * lanes
             v.write(filters.tap_sums, row + own, positives.value - negatives.value)
     with when(differs.value != 0):
         v.write(misfits, 0, 1)
@@ -136,12 +136,12 @@ def _convolve(
     task: Value, bits: Memory, filters: _Filters, plan: _Plan, epilogue: _Epilogue, out: Memory, pixels: Value,
     *, lanes: int, whole: bool,
 ) -> None:  # fmt: skip
-    shares, width = ceil_div(plan.place_count, plan.task_places), ceil_div(filters.count, lanes) * lanes
+    shares, width = ceil_div(plan.place_count, plan.task_places), ceil_div(filters.total, lanes) * lanes
     group, first = task // shares, task % shares * plan.task_places
     last = v.minimum(v.minimum(first + plan.task_places, plan.place_count), pixels - group * plan.place_count)
     own = v.advance(bits, group * plan.images * plan.height * plan.width * ceil_div(filters.channels, _WORD))
-    for column in span(0, filters.count, lanes):
-        words, count = v.advance(filters.words, column * plan.step_count), None if whole else filters.count - column
+    for column in span(0, filters.total, lanes):
+        words, count = v.advance(filters.words, column * plan.step_count), None if whole else filters.total - column
         for tile in span(first, last, _TILE_ROWS):
             places = [v.minimum(tile + row, last - 1) for row in range(_TILE_ROWS)]  # a short tile repeats its end
             starts = [v.advance(own, v.read(plan.places, 2 * place)) for place in places]
@@ -156,7 +156,7 @@ def _convolve(
                 result = v.fma(v.convert(total.value, float32), -epilogue.gap, offset) * factor
                 if epilogue.bias is not None:
                     result += read_floats(epilogue.bias, column, count, lanes)
-                write_floats(out, (group * plan.place_count + place) * filters.count + column, result, count)
+                write_floats(out, (group * plan.place_count + place) * filters.total + column, result, count)
 
 
 def _tile_lanes(filters: int) -> int:

@@ -30,7 +30,9 @@ def _negatives(
     def counts(spot: Spot) -> Value:
         if anchor_ids is None:
             return spot.inside
-        return spot.inside & (v.load(key_ids, spot.channel, WIDTH, spot.count) != v.read(anchor_ids, row % anchors))
+        return spot.inside & (
+            v.load(key_ids, spot.channel, WIDTH, spot.lanes_left) != v.read(anchor_ids, row % anchors)
+        )
 
     total, shift = Variable(v.zeros(float32, WIDTH)), v.read(shifts, row % anchors)
     for spot in along_row(row, keys, whole):

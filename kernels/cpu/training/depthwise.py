@@ -26,7 +26,7 @@ class _Pairs(NamedTuple):
 
     bounds: Any
     pairs: Any
-    count: Any
+    total: Any
 
     def of(self, position: Value) -> Iterator[tuple[Value, Value]]:
         for at in span(v.read(self.bounds, position), v.read(self.bounds, position + 1)):
@@ -65,8 +65,8 @@ def _gather(
     line: Value, source: _Images, rows: _Pairs, columns: _Pairs, weights: Memory, window_width: Value,
     factor: Memory | None, bias: Memory | None, out: Memory, *, lanes: int, whole: bool,
 ) -> None:  # fmt: skip
-    image, y, channels = line // rows.count, line % rows.count, source.channels
-    for x in span(0, columns.count):
+    image, y, channels = line // rows.total, line % rows.total, source.channels
+    for x in span(0, columns.total):
         for channel in span(0, channels, lanes):
             total, count = Variable(v.zeros(float32, lanes)), None if whole else channels - channel
             for tap_y, source_y in rows.of(y):
@@ -79,7 +79,7 @@ def _gather(
                 total.value *= read_floats(factor, channel, count, lanes)
             if bias is not None:
                 total.value += read_floats(bias, channel, count, lanes)
-            write_floats(out, (line * columns.count + x) * channels + channel, total.value, count)
+            write_floats(out, (line * columns.total + x) * channels + channel, total.value, count)
 
 
 @traced
@@ -87,8 +87,8 @@ def _weight_gradient(
     task: Value, upstream: _Images, source: _Images, rows: _Pairs, columns: _Pairs, images: Value, task_images: Value,
     partials: Memory, *, lanes: int, whole: bool,
 ) -> None:  # fmt: skip
-    share, tap_y, channels = task // rows.count, task % rows.count, source.channels
-    for tap_x in span(0, columns.count):
+    share, tap_y, channels = task // rows.total, task % rows.total, source.channels
+    for tap_x in span(0, columns.total):
         for channel in span(0, channels, lanes):
             total = Variable(v.zeros(float32, lanes))
             for image in span(share * task_images, v.minimum((share + 1) * task_images, images)):
@@ -96,7 +96,7 @@ def _weight_gradient(
                     for x, source_x in columns.of(tap_x):
                         value = source.read(image, source_y, source_x, channel, lanes, whole)
                         total.value = v.fma(upstream.read(image, y, x, channel, lanes, whole), value, total.value)
-            v.store(partials, (task * columns.count + tap_x) * channels + channel, total.value, channels - channel)
+            v.store(partials, (task * columns.total + tap_x) * channels + channel, total.value, channels - channel)
 
 
 def _tiles(channels: int) -> dict[str, Any]:

@@ -122,13 +122,13 @@ def _plan_band(rows: Axis, columns: Axis, octets: int, lanes: int, images: int) 
 
 class _Images(NamedTuple):
     data: Any
-    count: Any
+    total: Any
     channels: Any
     height: Any
     width: Any
 
     def holds(self, image: Value, y: Value, x: Value) -> Value:
-        return (image < self.count) & (y >= 0) & (y < self.height) & (x >= 0) & (x < self.width)
+        return (image < self.total) & (y >= 0) & (y < self.height) & (x >= 0) & (x < self.width)
 
     def start_of(self, image: Value, y: Value, x: Value) -> Value:
         return ((image * self.height + y) * self.width + x) * self.channels

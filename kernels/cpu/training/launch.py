@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba.core import types
-from torch import Tensor
 
 from fastbin.kernels.cpu import threads
 from fastbin.kernels.cpu import vectors as v
@@ -34,17 +33,19 @@ _team = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p,
 def _flatten(arguments: tuple[Any, ...], numbers: list[float]) -> tuple[Any, ...]:
     """Append addresses and numbers to `numbers`, and return the kind of each argument."""
     kinds: list[Any] = []
+    kind: Any
     for argument in arguments:
-        if argument is None or isinstance(argument, bool):
-            kinds.append(argument)
-        elif isinstance(argument, Tensor):
-            kinds.append(argument.dtype)
-            numbers.append(argument.data_ptr())
-        elif isinstance(argument, tuple):
-            kinds.append((type(argument), _flatten(argument, numbers)))
-        else:
-            kinds.append(float if isinstance(argument, float) else int)
+        kind = type(argument)  # a step passes thousands, and `isinstance` is slow to say no to Tensor
+        if kind is int or kind is float:
             numbers.append(argument)
+        elif argument is None or kind is bool:
+            kind = argument
+        elif issubclass(kind, tuple):
+            kind = kind, _flatten(argument, numbers)
+        else:
+            kind = argument.dtype
+            numbers.append(argument.data_ptr())
+        kinds.append(kind)
     return tuple(kinds)
 
 

@@ -57,21 +57,21 @@ class Spot(NamedTuple):
     strip: _Strip | None = None
 
     @property
-    def count(self) -> Value | None:
+    def lanes_left(self) -> Value | None:
         return None if self.whole else self.channels - self.channel
 
     @property
     def inside(self) -> Value:
-        return v.lane_numbers(WIDTH) < (WIDTH if self.whole else self.count)
+        return v.lane_numbers(WIDTH) < (WIDTH if self.whole else self.lanes_left)
 
     def read(self, matrix: Memory) -> Value:
-        return read_floats(matrix, self.row * self.channels + self.channel, self.count)
+        return read_floats(matrix, self.row * self.channels + self.channel, self.lanes_left)
 
     def write(self, matrix: Memory, values: Value) -> Value:
-        return write_floats(matrix, self.row * self.channels + self.channel, values, self.count)
+        return write_floats(matrix, self.row * self.channels + self.channel, values, self.lanes_left)
 
     def store(self, matrix: Memory, integers: Value) -> None:
-        v.store(matrix, self.row * self.channels + self.channel, v.convert(integers, matrix.dtype), self.count)
+        v.store(matrix, self.row * self.channels + self.channel, v.convert(integers, matrix.dtype), self.lanes_left)
 
     def of_channels(self, table: Memory, row: Any = 0) -> Value:
         """These channels in a row of a table with a column per channel."""

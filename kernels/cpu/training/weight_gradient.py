@@ -63,7 +63,7 @@ class _Chunks(NamedTuple):
     """A place is an output pixel of an octet of images. The chunks of places repeat with every `octets` octets."""
 
     octets: Any
-    count: Any
+    total: Any
     places: Any
     """For each place its octet and pixel."""
     bounds: Any
@@ -135,9 +135,9 @@ def _weight_gradient(
 
     for at in span(0, WIDTH * taps * width, WIDTH):
         v.store(sums, at, v.zeros(float32, WIDTH))
-    total = inputs.octets // chunks.octets * chunks.count
+    total = inputs.octets // chunks.octets * chunks.total
     for number in span(split * total // splits, (split + 1) * total // splits):
-        first_octet, chunk = number // chunks.count * chunks.octets, number % chunks.count
+        first_octet, chunk = number // chunks.total * chunks.octets, number % chunks.total
         first = v.read(chunks.bounds, chunk)
         count, places = v.read(chunks.bounds, chunk + 1) - first, v.advance(chunks.places, 2 * first)
         _pair_images(pairs, upstream, inputs.images, first_filter, first_octet, places, count)
@@ -187,7 +187,7 @@ def weight_gradient(
         whole=channels % lanes == 0,
     )
     owners = ceil_div(filters, WIDTH)
-    splits = max(min(_ENOUGH_TASKS // owners, periods * chunks.count // _FEWEST_TASK_CHUNKS), 1)
+    splits = max(min(_ENOUGH_TASKS // owners, periods * chunks.total // _FEWEST_TASK_CHUNKS), 1)
     parts = torch.empty(
         (splits, filters, *window, channels), dtype=torch.float32 if splits > 1 else torch.bfloat16, device="cpu"
     )
