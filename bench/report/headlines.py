@@ -52,9 +52,9 @@ def speed_headline(machines: list[Machine], deployments: list[Row]) -> str:
     ):
         peers = {name: ms for name, ms in row.items() if name.startswith("int8") and isinstance(ms, float)}
         if (row["model"], row["scheme"]) in ENGINES and row["batch"] == 1 and peers:
-            peer = min(peers, key=peers.__getitem__)
+            best = min(peers, key=peers.__getitem__)
             job = f"Packed: {row['scheme']} {row['model']}, 1 x {row['pixels']} px"
-            lines.append(_line(job, row["hardware"], row["packed"], peer, peers[peer]))
+            lines.append(_line(job, row["hardware"], row["packed"], best, peers[best]))
             used.append(row)
     if not lines:
         return NOTHING

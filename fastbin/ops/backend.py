@@ -189,10 +189,9 @@ def dual_op(
         on_cpu = _late(f"fastbin.kernels.cpu.training.{module}", name)
         opaque = _opaque(name, schema, on_gpu, on_gpu)
         if measured:
+            fakes: dict[bool, Callable[..., Any]] = {True: reference, False: on_gpu}
             routed = _late("fastbin.ops.routes", name)
-            opaque_routed = _opaque(
-                f"routed_{name}", schema, routed, lambda *args: (reference if args[0].is_cpu else on_gpu)(*args)
-            )
+            opaque_routed = _opaque(f"routed_{name}", schema, routed, lambda *args: fakes[args[0].is_cpu](*args))
 
         def dispatch(kernels: int, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             is_compiling = torch.compiler.is_compiling()

@@ -63,6 +63,14 @@ def _kernels(module: str) -> Any:
     return import_module(f"fastbin.kernels.{module}")
 
 
+def _has_two_levels(grid: Tensor | None) -> bool:
+    """Whether the inputs are known to be binary. A GPU's grid is not read, since that would wait for it."""
+    if grid is None or not grid.is_cpu:
+        return grid is None
+    first = rules.Columns(*grid[0].tolist())
+    return first.high - first.low <= 2
+
+
 def _finished(out: Tensor, given: _Forward) -> tuple[Tensor, Tensor]:
     out = in_layout(out, given.dtype, given.channels_last)
     if not (given.with_moments and out.is_cuda):
@@ -90,9 +98,9 @@ def _input_zero(given: _Forward) -> Any:
 
 
 def _by_popcount(given: _Forward) -> tuple[Tensor, Tensor] | None:
-    grid = None if given.grid is None else rules.columns(given.grid)
-    if given.weight_zero is not None or (grid and (isinstance(grid.high, Tensor) or not grid.high - grid.low <= 2)):
+    if given.weight_zero is not None or not _has_two_levels(given.grid):
         return None
+    grid = None if given.grid is None else rules.Columns(*given.grid[0].tolist())
     high, zero = (1, 0) if grid is None else (int(grid.high), int(grid.zero))
     out = _kernels("cpu.training.conv").convolve_bits(
         given.codes, high, zero, given.weight_codes, given.scale * given.weight_scale, given.bias,
@@ -166,7 +174,7 @@ def _weight_gradient_by_tables(given: _WeightGradient) -> Tensor | None:
         shifts = rules.Columns(*given.grid.T).shift
         threshold = -shifts if is_input and given.rule == "sign_shifted" else shifts.new_zeros(1)
         low, high = -1.0, 1.0
-    elif first.high - first.low <= 2 and not is_input and len(given.grid) == 1:
+    elif _has_two_levels(given.grid) and not is_input and len(given.grid) == 1:
         threshold, low, high = given.grid.new_full((1,), first.high), first.low - first.zero, first.high - first.zero
     else:
         return None
@@ -276,17 +284,23 @@ def _run(name: str, given: Any, output: Sequence[int], weight: Sequence[int], dt
 def convolve_codes(*arguments: Any) -> tuple[Tensor, Tensor]:
     given = _Forward(*arguments)
     output, zeros = (len(given.codes), 0, *given.size), (given.grid is not None, given.weight_zero is not None)
-    details = *zeros, given.bias is not None, given.channels_last, given.with_moments and given.codes.is_cuda
+    details = (
+        *zeros,
+        _has_two_levels(given.grid),
+        given.bias is not None,
+        given.channels_last,
+        given.with_moments and given.codes.is_cuda,
+    )
     return _run("convolve_codes", given, output, given.weight_codes.shape, given.dtype, *details)
 
 
 def input_gradient(*arguments: Any) -> tuple[Tensor, Tensor]:
     given = _InputGradient(*arguments)
-    details = given.rule, given.kept.dtype, given.addend is not None, given.channels_last
+    details = given.rule, _has_two_levels(given.grid), given.kept.dtype, given.addend is not None, given.channels_last
     return _run("input_gradient", given, given.upstream.shape, given.weight.shape, given.upstream.dtype, *details)
 
 
 def weight_gradient(*arguments: Any) -> Tensor:
     given = _WeightGradient(*arguments)
-    details = given.rule, given.source.dtype
+    details = given.rule, _has_two_levels(given.grid), given.source.dtype
     return _run("weight_gradient", given, given.upstream.shape, given.shape, given.upstream.dtype, *details)

@@ -36,16 +36,9 @@ class Routes(NamedTuple):
     precompiled: Sequence[str] = ()
     """The candidates that launch Triton kernels, which are compiled side by side."""
 
-    def run(self, name: str | None, arguments: Sequence[Any]) -> Any:
-        """The result by the route `name`, or where that declines by the first one that does not."""
-        if name == REFERENCE:
-            return self.reference(*arguments)
-        if name in self.candidates and (result := self.candidates[name](*arguments)) is not None:
-            return result
-        for other, route in self.candidates.items():
-            if other not in self.precompiled and (result := route(*arguments)) is not None:
-                return result
-        return self.reference(*arguments)
+    def without(self, name: str) -> "Routes":
+        others = {other: route for other, route in self.candidates.items() if other != name}
+        return self._replace(candidates=others, precompiled=[other for other in self.precompiled if other != name])
 
 
 def seconds_of(call: Callable[[], object], device: torch.device) -> float:
@@ -74,7 +67,12 @@ def run_fastest(routes: Routes, problem: str, device: torch.device, arguments: S
         name = choices.cached(device, problem, decide) if timed else decide(None)
         if name is not None:
             in_force[problem] = name
-    return routes.run(name, arguments)
+    if name is None or name not in routes.candidates:
+        return routes.reference(*arguments)
+    result = routes.candidates[name](*arguments)
+    if result is None:  # say, the weights are no longer binary
+        return run_fastest(routes.without(name), f"{problem}, unless by {name}", device, arguments)
+    return result
 
 
 def _decide(

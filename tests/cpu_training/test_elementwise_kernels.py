@@ -147,3 +147,12 @@ def test_filters_equal_the_reference_each_way(how):
         given = upstream, weight, settings, *how
         own, wanted = weights.quantize_filters_backward(*given), weight_ops.quantize_filters_backward(False, *given)
         close([own[finite]], [wanted[finite]])
+
+
+def test_arguments_that_do_not_fit_are_left_to_the_reference():
+    x, vector, statistics = images(SHAPES[1]), torch.ones(41), torch.ones(2, 41)
+    assert quantize.encode(x, grid_for("round", channels=40), "round", False, False, False) is None
+    assert quantize.encode(x.half(), grid_for("round"), "round", False, False, False) is None
+    rest = 0.0, 1.0, "", False, None, "", False, False
+    for slope in (vector[:1], vector.to("meta")):
+        assert norm.normalize_forward(x, statistics, vector, vector, None, None, slope, vector, *rest) is None

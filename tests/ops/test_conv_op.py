@@ -61,9 +61,11 @@ def accumulators(codes, bits, zero, weight_codes, weight_zero, geometry, device)
 
 @pytest.fixture(params=["kernels", "int8 convolution", "int8 matmul", "depthwise", "float reference"])
 def arithmetic(request, monkeypatch):
-    """A route that does not cover a case hands it on to the next."""
+    """A route that does not cover a case hands it to the reference."""
     monkeypatch.setattr(routes, "_FEWEST_PRODUCTS", 0)
-    monkeypatch.setattr(routes, "run_fastest", lambda choices, _, __, given: choices.run(request.param, given))
+    monkeypatch.setattr(
+        routes, "run_fastest", lambda own, _, __, given: own.candidates[request.param](*given) or own.reference(*given)
+    )
     with use_backend({"kernels": "triton", "float reference": "torch"}.get(request.param, "auto")):
         yield
 

@@ -33,7 +33,9 @@ class Race:
             self.calls.append(name)
             if name == "unbuildable":
                 raise RuntimeError("out of shared memory\nand much more")
-            return None if name == "unsuited" else 3 * x if name == "wrong" else 2 * x
+            return (
+                None if name == "unsuited" or (name == "picky" and len(x) > 4) else 3 * x if name == "wrong" else 2 * x
+            )
 
         return run
 
@@ -65,6 +67,14 @@ def test_the_reference_runs_if_no_route_is_right(monkeypatch):
     race.calls.clear()
     assert torch.equal(tuning.run_fastest(race.routes, "doubling", CPU, (X,)), 2 * X)
     assert race.calls == []
+
+
+def test_a_winner_that_declines_never_hands_on_to_a_wrong_route(monkeypatch):
+    race = Race(monkeypatch, wrong=1, picky=2, slow=9)
+    for x, expected in ((X, "picky"), (torch.arange(5.0), "slow")):
+        with pytest.warns(UserWarning, match="wrong"):
+            assert race.winner(x) == expected
+    assert race.winner() == "picky"
 
 
 def test_zeros_decide_nothing(monkeypatch):

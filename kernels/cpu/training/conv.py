@@ -17,7 +17,15 @@ from fastbin.kernels.cpu.control import when
 from fastbin.kernels.cpu.target import LANES, REGISTERS
 from fastbin.kernels.cpu.tracing import Memory, Value
 from fastbin.kernels.cpu.training.launch import Variable, span, traced
-from fastbin.kernels.cpu.training.layout import FLOATS, WIDTH, allocate, covers, dense, read_floats, write_floats
+from fastbin.kernels.cpu.training.layout import (
+    FLOATS,
+    WIDTH,
+    allocate,
+    covers_channels,
+    dense,
+    read_floats,
+    write_floats,
+)
 from fastbin.kernels.cpu.training.window import Axis, axes_of, integers, over_pixels
 from fastbin.kernels.launch import ceil_div
 
@@ -93,12 +101,12 @@ def _plan(rows: Axis, columns: Axis, words: int) -> tuple[_Plan, Tensor]:
 
 
 class _Codes(NamedTuple):
+    high: Any
+    """The code whose bit is set."""
     data: Any
     channels: Any
     height: Any
     width: Any
-    high: Any
-    """The code whose bit is set."""
 
 
 @traced
@@ -176,7 +184,7 @@ def convolve_bits(
     """
     count, channels, *window = weight_codes.shape
     axes = axes_of(geometry, codes.shape[2:], size, window)
-    if axes is None or dtype not in FLOATS or not covers(factor, bias):
+    if axes is None or dtype not in FLOATS or factor.dtype != torch.float32 or not covers_channels(count, factor, bias):
         return None
     taps, words, lanes = window[0] * window[1], ceil_div(channels, _WORD), _tile_lanes(count)
     blocks, (plan, borders) = ceil_div(count, lanes), _plan(*axes, words)
@@ -189,7 +197,7 @@ def convolve_bits(
     images = codes.shape[0]
     whole_lanes = WIDTH if channels == WIDTH else 0 if channels % _WORD else _WORD  # 0 reads under a mask
     bits = packed.new_zeros((images, plan.height, plan.width, words))
-    _pack_inputs(images, _Codes(dense(codes), *codes.shape[1:], high), plan, bits, seen, lanes=whole_lanes)
+    _pack_inputs(images, _Codes(high, dense(codes), *codes.shape[1:]), plan, bits, seen, lanes=whole_lanes)
     has_below, has_low = seen.tolist()
     if has_below and has_low:
         return None

@@ -1,6 +1,5 @@
 """An activation's mean after quantization and before, in one pass each way."""
 
-import torch
 from numba.core.types import float32
 from torch import Tensor
 
@@ -41,7 +40,7 @@ def _by_image(x: Tensor) -> Matrix:
 
 
 def pool_views(x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor] | None:
-    if rule not in rules.RULES or grid.dtype != torch.float32 or not covers(x):
+    if not rules.covers_rule(rule, grid, x.shape[1]) or not covers(x):
         return None
     matrix = _by_image(x)
     partials = ChannelSums.allocate(matrix.tasks, 2, matrix.channels)
@@ -53,7 +52,7 @@ def pool_views(x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor] | No
 def pool_views_backward(
     by_quantized: Tensor, by_real: Tensor, x: Tensor, grid: Tensor, rule: str, masked: bool, learns: bool
 ) -> tuple[Tensor, Tensor] | None:
-    if rule not in rules.RULES or grid.dtype != torch.float32 or not covers(x, by_quantized, by_real):
+    if not rules.covers_rule(rule, grid, x.shape[1]) or not covers(x, by_quantized, by_real):
         return None
     matrix, gradient = _by_image(x), allocate(x.shape, x.dtype)
     learned = ChannelSums.allocate(matrix.tasks, 1, matrix.channels) if learns else None

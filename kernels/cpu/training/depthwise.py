@@ -13,7 +13,16 @@ from fastbin.kernels.cpu import vectors as v
 from fastbin.kernels.cpu.target import LANES
 from fastbin.kernels.cpu.tracing import Memory, Value
 from fastbin.kernels.cpu.training.launch import Variable, span, traced
-from fastbin.kernels.cpu.training.layout import FLOATS, WIDTH, allocate, covers, dense, read_floats, write_floats
+from fastbin.kernels.cpu.training.layout import (
+    FLOATS,
+    WIDTH,
+    allocate,
+    covers,
+    covers_channels,
+    dense,
+    read_floats,
+    write_floats,
+)
 from fastbin.kernels.cpu.training.window import Axis, axes_of, integers
 from fastbin.kernels.launch import ceil_div
 
@@ -120,9 +129,14 @@ def convolve_codes(
 ) -> Tensor | None:  # fmt: skip
     """Each filter's `factor` times the exact sum of (code - zero) * weight code, plus `bias`. None unless depthwise."""
     axes = _axes(geometry, codes.shape, size, weight_codes.shape)
-    if axes is None or dtype not in FLOATS or not covers(factor, bias) or weight_codes[0].numel() > _MOST_TAPS:
+    if axes is None or dtype not in FLOATS or weight_codes[0].numel() > _MOST_TAPS:
         return None
-    out, source = allocate((*codes.shape[:2], *size), dtype), _Images(dense(codes), *codes.shape[1:], float(zero))
+    if not covers_channels(codes.shape[1], factor, bias):
+        return None
+    out, source = (
+        allocate((*codes.shape[:2], *size), dtype),
+        _Images(dense(codes), *codes.shape[1:])._replace(zero=float(zero)),
+    )
     _gather(
         len(codes) * size[0], source, *(_pairs(axis, "output") for axis in axes), _by_tap(weight_codes), axes[1].taps,
         factor, dense(bias), out, **_tiles(codes.shape[1]),
@@ -154,7 +168,7 @@ def weight_gradient(
     partials = upstream.new_empty((ceil_div(images, task_images), *shape[2:], shape[0]), dtype=torch.float32)
     _weight_gradient(
         len(partials) * shape[2], _Images(dense(upstream), *upstream.shape[1:]),
-        _Images(dense(codes), *codes.shape[1:], float(zero)), *(_pairs(axis, "tap") for axis in axes),
+        _Images(dense(codes), *codes.shape[1:])._replace(zero=float(zero)), *(_pairs(axis, "tap") for axis in axes),
         images, task_images, partials, **_tiles(shape[0]),
     )  # fmt: skip
     return partials.sum(0).movedim(-1, 0)[:, None]

@@ -107,7 +107,8 @@ def _plan_band(rows: Axis, columns: Axis, octets: int, lanes: int, images: int) 
     first_table = ((image * height + line - top) * width + column - left) * WIDTH
     places = np.stack([first_table, image, line * rows.stride, column * columns.stride], 1)
     places = np.pad(places, ((0, -len(places) % TILE_ROWS), (0, 0)), "edge")
-    phases, steps = [], []
+    phases = []
+    steps: list[tuple[int, int]] = []
     for (phase_y, own_rows), (phase_x, own_columns) in itertools.product(enumerate(row_taps), enumerate(column_taps)):
         first = len(steps)
         for octet, (tap_y, down), (tap_x, across) in itertools.product(range(octets), own_rows, own_columns):

@@ -49,7 +49,7 @@ class _Strip:
 class Spot(NamedTuple):
     """Up to 16 channels of one row, from `channel` on."""
 
-    row: Value
+    row: Any
     channel: Value
     channels: Value
     whole: bool = False
@@ -185,7 +185,12 @@ class ChannelSums:
 
 def covers(*tensors: Tensor | None) -> bool:
     """Whether these are all of a type that the kernels read, and none is empty."""
-    return all(tensor is None or (tensor.dtype in FLOATS and tensor.numel()) for tensor in tensors)
+    return all(tensor is None or (tensor.dtype in FLOATS and tensor.is_cpu and tensor.numel()) for tensor in tensors)
+
+
+def covers_channels(channels: int, *vectors: Tensor | None) -> bool:
+    """`covers`, for vectors that must have a number for each channel: nothing else keeps a kernel within them."""
+    return covers(*vectors) and all(vector is None or vector.shape[-1:] == (channels,) for vector in vectors)
 
 
 def dense(tensor: Any) -> Any:

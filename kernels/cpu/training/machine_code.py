@@ -26,17 +26,16 @@ _CHECKSUM_BYTES = 32
 
 
 def _cpu_name() -> str:
-    return config.CPU_NAME or binding.get_host_cpu_name()
+    return config.CPU_NAME or binding.get_host_cpu_name()  # type: ignore[attr-defined]
 
 
 def _new_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target, features = binding.Target.from_triple(binding.get_process_triple()), sorted(FEATURES)
-    if config.CPU_FEATURES is None:  # what the processor's name implies, a virtual machine may have turned off
-        listed = binding.get_host_cpu_features().flatten()
-    else:
-        listed = ",".join(f"+{feature}" for feature in features)
+    listed = ",".join(f"+{feature}" for feature in features)
+    if config.CPU_FEATURES is None:  # type: ignore[attr-defined]
+        listed = binding.get_host_cpu_features().flatten()  # a virtual machine may lack what its CPU's name implies
     return target.create_target_machine(_cpu_name(), listed, opt=2, reloc="static", codemodel="jitdefault", jit=True)
 
 

@@ -9,7 +9,16 @@ from torch import Tensor
 from fastbin.kernels.cpu import vectors as v
 from fastbin.kernels.cpu.tracing import Memory, Value
 from fastbin.kernels.cpu.training.launch import Variable, span, traced
-from fastbin.kernels.cpu.training.layout import WIDTH, ChannelSums, Matrix, along_row, covers, dense, padded
+from fastbin.kernels.cpu.training.layout import (
+    WIDTH,
+    ChannelSums,
+    Matrix,
+    along_row,
+    covers,
+    covers_channels,
+    dense,
+    padded,
+)
 
 _MEAN, _SQUARES = range(2)
 
@@ -69,7 +78,7 @@ def batch_statistics(
         running = _Running(running_mean, running_var, batches, float(momentum))
         if not (running_mean.is_contiguous() and running_var.is_contiguous() and batches.dtype == torch.int64):
             return None
-    if not covers(x, running_mean, running_var):
+    if not (covers(x) and covers_channels(x.shape[1], running_mean, running_var)):
         return None
     matrix = Matrix.of(x)
     moments = ChannelSums.allocate(matrix.tasks, 2, matrix.channels)

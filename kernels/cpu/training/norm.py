@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from numba.core.types import float32
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from fastbin.kernels.cpu.training.layout import (
     allocate,
     allocate_bits,
     covers,
+    covers_channels,
     dense,
     laid_out_like,
 )
@@ -37,6 +37,11 @@ class _Unit(NamedTuple):
     shortcut: Any
     gate: Any
     slope: Any
+
+    @property
+    def is_covered(self) -> bool:
+        vectors = self.statistics, self.weight, self.bias, self.gate, self.slope
+        return covers(self.x, self.shortcut) and covers_channels(self.x.shape[1], *vectors)
 
     def before_activation(self, spot: Spot) -> Value:
         # Rounded as PyTorch's BatchNorm is.
@@ -147,7 +152,9 @@ def normalize_forward(
     grid: Tensor | None, rule: str, mask: bool, observe: bool,
 ) -> tuple[Tensor, ...] | None:  # fmt: skip
     unit = _Unit(*map(dense, (x, statistics, weight, bias, shortcut, gate, slope)))
-    if not covers(*unit, offset) or (grid is not None and (rule not in rules.RULES or grid.dtype != torch.float32)):
+    if not (unit.is_covered and covers_channels(x.shape[1], offset)):
+        return None
+    if grid is not None and not rules.covers_rule(rule, grid, x.shape[1]):
         return None
     matrix, out = Matrix.of(x), allocate(x.shape, x.dtype)
     active = allocate_bits(matrix) if mark_active else None
@@ -164,7 +171,7 @@ def normalize_backward(
     gate: Tensor | None, slope: Tensor | None, active: Tensor | None, curve: str, from_batch: bool, for_shortcut: bool,
 ) -> tuple[Tensor, Tensor, Tensor] | None:  # fmt: skip
     unit = _Unit(*map(dense, (x, statistics, weight, bias, shortcut, gate, slope)))
-    if not covers(upstream, *unit):
+    if not (unit.is_covered and covers(upstream)):
         return None
     matrix, upstream = Matrix.of(x), dense(upstream)
     partials = ChannelSums.allocate(matrix.tasks, _planes(unit), matrix.channels)

@@ -10,7 +10,15 @@ from torch import Tensor
 from fastbin.kernels.cpu import vectors as v
 from fastbin.kernels.cpu.tracing import Memory, Value
 from fastbin.kernels.cpu.training.launch import Variable, span, traced
-from fastbin.kernels.cpu.training.layout import WIDTH, allocate, along_row, covers, dense, laid_out_like
+from fastbin.kernels.cpu.training.layout import (
+    WIDTH,
+    allocate,
+    along_row,
+    covers,
+    covers_channels,
+    dense,
+    laid_out_like,
+)
 from fastbin.kernels.cpu.training.norm import gain_of, standardized, statistics_term
 from fastbin.kernels.launch import ceil_div
 
@@ -20,7 +28,12 @@ class _Shape(NamedTuple):
     channels: Any
     height: Any
     width: Any
-    whole: bool
+    whole: bool = False
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Shape":
+        images, channels, height, width = x.shape
+        return cls(images, channels, height, width, channels % WIDTH == 0)
 
     @property
     def pooled(self) -> "_Shape":
@@ -68,15 +81,17 @@ def _unpool(
                     tap = 3 * (in_y + 1 - 2 * out_y) + in_x + 1 - 2 * out_x
                     total.value += v.select(window.read(winners) == tap, window.read(upstream), 0.0)
             if sums is not None:
-                term = statistics_term(spot, standardized(spot, x, statistics), sums, shape.pixel(shape.images, 0, 0))
+                term = statistics_term(
+                    spot, standardized(spot, x, statistics), sums, shape.images * shape.height * shape.width
+                )
                 total.value -= gain_of(spot, statistics, weight) * term
             spot.write(gradient, total.value)
 
 
 def pool_extremes(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor] | None:
-    if not covers(x, weight):
+    if not (covers(x) and covers_channels(x.shape[1], weight)):
         return None
-    shape = _Shape(*x.shape, x.shape[1] % WIDTH == 0)
+    shape = _Shape.of(x)
     pooled, winners = allocate(shape.pooled[:4], x.dtype), allocate(shape.pooled[:4], torch.int8)
     _pool(shape.images * shape.pooled.height, shape, dense(x), dense(weight), pooled, winners)
     return laid_out_like(pooled, x), winners
@@ -87,6 +102,6 @@ def unpool(
 ) -> Tensor | None:
     if not (winners.numel() and covers(upstream, x, statistics, weight, sums)):
         return None
-    shape, gradient = _Shape(*x.shape, x.shape[1] % WIDTH == 0), allocate(x.shape, x.dtype)
+    shape, gradient = _Shape.of(x), allocate(x.shape, x.dtype)
     _unpool(shape.images * shape.height, shape, *map(dense, (upstream, winners, x, statistics, weight, sums)), gradient)
     return laid_out_like(gradient, x)

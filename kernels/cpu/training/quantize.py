@@ -133,7 +133,7 @@ def _decode(task: Value, matrix: Matrix, codes: Memory, grid: Grid, values: Memo
 def decode(codes: Tensor, grid: Tensor, dtype: torch.dtype) -> Tensor | None:
     """The values that the codes stand for, channels-last."""
     matrix, values = Matrix.of(codes), allocate(codes.shape, dtype)
-    if grid.dtype != torch.float32 or not covers(values):
+    if not rules.covers_rule("round", grid, matrix.channels) or not covers(values):
         return None
     _decode(matrix.tasks, matrix, dense(codes), Grid.of(grid), values)
     return values
@@ -149,7 +149,7 @@ def range_parts(x: Tensor) -> Tensor | None:
 
 
 def encode(x: Tensor, grid: Tensor, rule: str, mask: bool, observe: bool, values: bool) -> tuple[Tensor, ...] | None:
-    if rule not in rules.RULES or grid.dtype != torch.float32 or not covers(x):
+    if not rules.covers_rule(rule, grid, x.shape[1]) or not covers(x):
         return None
     matrix, outputs = Matrix.of(x), CodeOutputs.allocate(x, grid, mask, observe, values)
     _encode(matrix.tasks, matrix, dense(x), Grid.of(grid), outputs, rule=rule)
@@ -166,7 +166,7 @@ def straight_through(
     from_input = kept.is_floating_point()
     if not covers(upstream, addend, gradient, kept if from_input else None):
         return None
-    if from_input and (rule not in rules.RULES or grid.dtype != torch.float32):
+    if from_input and not rules.covers_rule(rule, grid, upstream.shape[1]):
         return None
     matrix = Matrix.of(upstream)
     learned = ChannelSums.allocate(matrix.tasks, 1, matrix.channels) if learns else None

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastbin.kernels.cpu import vectors as v
@@ -11,6 +12,12 @@ from fastbin.kernels.cpu.training.layout import WIDTH, Spot
 
 SIGNS = ("sign_identity", "sign_clip", "sign_poly", "sign_shifted", "sign_ede", "sign_rbnn")
 RULES = (*SIGNS, "round", "round_closed", "round_open", "round_lsq", "round_pact")
+
+
+def covers_rule(rule: str, grid: Tensor, channels: int) -> bool:
+    """Whether the rule is built in, and its grid fits a tensor of this many channels."""
+    fits = grid.shape[0] in (1, channels) and grid.shape[1] == len(Settings._fields)
+    return rule in RULES and fits and grid.dtype == torch.float32 and grid.is_cpu
 
 
 class Settings(NamedTuple):

@@ -155,11 +155,12 @@ def _weight_gradient(
                     tile, steps = tile_of(half, channel, tap), tables.Steps(chunks.steps, *bounds)
                     before = [v.load(tile, row * lanes, lanes) for row in range(TILE_ROWS)]
                     v.store_rows(tile, 0, lanes, v.stack(tables.add_lookups(before, starts, indices, steps)))
-    for row in span(0, filters):
+    for line in span(0, filters):
         for tap in span(0, taps):
-            for spot in along_row((split * upstream.filters + first_filter + row) * taps + tap, inputs.channels):
-                tile = tile_of(row - row % TILE_ROWS, spot.channel - spot.channel % lanes, tap)
-                spot.write(gradient, v.load(tile, row % TILE_ROWS * lanes + spot.channel % lanes, WIDTH) * levels.scale)
+            for spot in along_row((split * upstream.filters + first_filter + line) * taps + tap, inputs.channels):
+                tile = tile_of(line - line % TILE_ROWS, spot.channel - spot.channel % lanes, tap)
+                at = line % TILE_ROWS * lanes + spot.channel % lanes
+                spot.write(gradient, v.load(tile, at, WIDTH) * levels.scale)
 
 
 def weight_gradient(
