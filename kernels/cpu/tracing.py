@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llvmlite import ir
@@ -74,8 +74,17 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("An inline function cannot branch on a value. Use `select` or `when`.")
 
-    def __getattr__(self, name: str) -> Any:  # tells type checkers of the operators that `define_operator` adds
-        raise AttributeError(name)
+    if TYPE_CHECKING:  # `define_operator` adds them
+
+        def _binary(self, other: Any) -> "Value": ...
+        def _unary(self) -> "Value": ...
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _binary  # type: ignore[assignment]
+        __neg__ = __invert__ = _unary
 
 
 @dataclass
