@@ -1,4 +1,4 @@
-"""Packed files, the integer inference engine and ONNX."""
+"""Exports and their check, the inference engines, and ONNX."""
 
 from fastbin.deploy.files import export
 from fastbin.deploy.packed import freeze

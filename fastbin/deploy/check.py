@@ -163,6 +163,7 @@ def _size(x: Tensor) -> float:
 
 
 def require_finite(tensors: list[Tensor], what: str) -> None:
+    """Refuse the export unless all values are finite. `what` begins the message."""
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise FastbinError(f"{what} is not finite, so the model cannot be exported.")
 

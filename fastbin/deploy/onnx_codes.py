@@ -71,11 +71,13 @@ class FormWriter:
         return self.write("DequantizeLinear", codes.name, codes.grid.scale, codes.grid.zero)
 
     def write_rounded(self, codes: Codes, output: str) -> None:
+        """Write the values of these codes as `output`. A quantizer with their grid will read the codes."""
         self.dequantized(codes)
         self.write.rename_last(output)
         self.rounded[output] = codes
 
     def note(self, rounding: Rounding, codes: Codes) -> Codes:
+        """Tell the check where a quantizer's codes are, and return them."""
         self.decided[rounding.call] = Decided(codes.name, rounding.lowest, codes.is_channels_last, codes.slack)
         return codes
 
@@ -95,6 +97,7 @@ class FormWriter:
         return self.write("Sub", floats, np.float32(codes.grid.zero)) if codes.grid.zero else floats
 
     def write_float_product(self, site: Site, x: str, input_scale: float = 1.0) -> None:
+        """Write the site's layer in floats, for an input of `input_scale` times x."""
         assert site.weights is not None
         weights = site.weights._replace(scale=site.weights.scale * np.float32(input_scale))
         bias = [] if weights.bias is None else [weights.bias]

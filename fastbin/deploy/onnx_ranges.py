@@ -54,6 +54,7 @@ class _Planner:
         self.grids: dict[str, Grid] = {}
 
     def visit(self, step: Step) -> None:
+        """Choose the grid of a step's output, if it needs one. Steps come in the order in which they run."""
         if isinstance(step, Site) and step.output in self.estimates:
             needed = self.estimates[step.output].within(self.told_apart(step.output))
             self.grids[step.output] = self._next_grid(step.output) or Grid.spanning(needed)

@@ -27,6 +27,7 @@ class Interval(NamedTuple):
     high: float = math.inf
 
     def within(self, other: "Interval") -> "Interval":
+        """Both ends clamped to the other interval."""
         return Interval(*(min(max(end, other.low), other.high) for end in self))
 
 
@@ -39,6 +40,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def spanning(cls, values: Interval) -> Self:
+        """The finest 8-bit grid that holds these values and 0."""
         low, high = min(values.low, 0), max(values.high, 0)
         scale = max((high - low) / BYTE, rules.SMALLEST_SCALE)
         return cls(np.float32(scale), np.uint8(round(-low / scale)))
@@ -138,6 +140,7 @@ class Steps:
         self.index()
 
     def index(self) -> None:
+        """Find each value's readers again, after a change of the steps."""
         self.readers: dict[str, list[Step | None]] = defaultdict(list, {name: [None] for name in self.outputs})
         """None stands for the graph's caller."""
         for step in self.all:
@@ -186,7 +189,7 @@ class Steps:
 
     def only_grid(self, name: str) -> Grid | None:
         """The grid to which a value is rounded before anything else can tell."""
-        grids = {rounding_of(reader) and rounding_of(reader).grid for reader in self.final_readers(name)}
+        grids = {None if each is None else each.grid for each in map(rounding_of, self.final_readers(name))}
         return grids.pop() if len(grids) == 1 else None
 
     def _fold_norm(self, place: int, site: Any) -> onnx.NodeProto | None:
@@ -224,10 +227,10 @@ def _is_product(step: Step) -> bool:
     return isinstance(step, Site) and step.weights is not None
 
 
-def rounding_of(step: Step | None) -> Any:
+def rounding_of(step: Step | None) -> Rounding | None:
     """The `Rounding` with which a step starts, if it is one to a grid of evenly spaced levels."""
-    is_round = isinstance(step, Site) and step.rounding is not None and step.rounding.thresholds is None
-    return step.rounding if isinstance(step, Site) and is_round else None
+    rounding = step.rounding if isinstance(step, Site) else None
+    return rounding if rounding is not None and rounding.thresholds is None else None
 
 
 def _step(marker: onnx.NodeProto, engine: nn.Module) -> Site | ChoiceSite:
