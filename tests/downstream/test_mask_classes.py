@@ -100,3 +100,21 @@ def test_an_empty_line_holds_a_place_and_names_follow_grey_levels(tmp_path):
     assert (dataset.classes, dataset.val[0]()[1].tolist()) == (("sky", "road", "car"), [[2, 0, 1]])
     with pytest.raises(FastbinError, match="2 names for the grey levels"):
         opened(tmp_path, row(255, 0, 128), listing="sky\nroad\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("% made in MATLAB\nsky\nroad\ncar", "sky road car"),
+        ("List of my classes\nsky\nroad\ncar", "sky road car"),
+        ("road,1\ncar,2\nsky,0", "sky road car"),
+        ("road: 1\ncar: 2\nsky: 0", "sky road car"),
+        ("other classes\nroad\ncar", "other classes road car"),
+        ("zone 2\nzone 1\nzone 0", "zone 2 zone 1 zone 0"),
+    ],
+)
+def test_titles_and_values_after_the_names_shift_no_name(tmp_path, text, names):
+    mask = np.arange(3, dtype=np.uint8).repeat(12).reshape(6, 6)
+    write_dense(tmp_path, "masks", {"train": [mask], "val": [mask]})
+    (tmp_path / "classes.txt").write_text(text)
+    assert " ".join(open_segmentation(tmp_path).classes) == names
