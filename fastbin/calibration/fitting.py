@@ -31,7 +31,6 @@ _ROWS_PER_UNKNOWN, _FEWEST_ROWS, _MOST_ROWS = 16, 8192, 32768
 _FEWEST_SAMPLES = 128
 _WAITING_NUMBERS = 2**26  # in one tensor over all waiting passes, of which a model holds a few at a time
 _COUNTED_NUMBERS = 2**23  # for a histogram
-_WIDEST_BY_CHANNEL = 7  # at 8 bits one scale loses little, and other runtimes fuse it better
 _UNRELATED = 0.2  # a correlation below this between the two models' inputs means that their rows are not the same
 
 
@@ -88,7 +87,7 @@ def _fit(layer: QuantLayer, source: _Source, by_channel: bool) -> dict[str, Tens
     parts = {"widths": torch.stack([each.bits for each in layer.quantizers]).float()}
     scales = None
     if (inputs := layer.input_quantizer) is not None:
-        by_channel = by_channel and layer.weight_quantizer is not None and int(inputs.bits) <= _WIDEST_BY_CHANNEL
+        by_channel = by_channel and layer.weight_quantizer is not None
         scales = _input_scales(layer, latent, source, by_channel)
         parts |= {"input_scale": scales.scale, "input_zero": latent.new_tensor(scales.zero)}
         if isinstance(inputs, LsqInput | PactInput):
@@ -103,7 +102,8 @@ def _input_scales(layer: QuantLayer, latent: Tensor, source: _Source, by_channel
     share = _COUNTED_NUMBERS / (source.input_pixels * len(importance))
     for call in source.calls():
         histogram.add(Pixels.drawn(call.input, share, generator).of(call.input))
-    return histogram.best_scales(int(layer.input_quantizer.bits), importance, by_channel)
+    is_depthwise = latent.shape[1] == 1
+    return histogram.best_scales(int(layer.input_quantizer.bits), None if is_depthwise else importance, by_channel)
 
 
 def _weight_parts(layer: QuantLayer, latent: Tensor, source: _Source, scales: InputScales | None) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """`fastbin quantize`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from fastbin.data.class_names import match_classes
 from fastbin.data.held_out import NothingUnseenError
 from fastbin.deploy.files import ONNX_SUFFIX, check_target
 from fastbin.errors import FastbinError
-from fastbin.layers import quantized_layers
+from fastbin.layers import QuantLayer, quantized_layers
 from fastbin.layers.derived import safe_copy
 from fastbin.models import open_model
 from fastbin.models.conversion.convert import check_trainable, kind_of, plan_of, with_overrides
@@ -33,6 +33,7 @@ _BATCH = 16
 _HELD_OUT = 0.15
 _MOST_COMPARED = 1000
 _BYTES_FOR_A_BIAS = 160  # its entry in the file's header
+_MARGIN = 0.005  # of --size, given up before fitting a second time
 _SIZED = replace(fastbin.get_scheme("w8a8"), name="mixed")
 
 
@@ -89,13 +90,13 @@ def quantize(
             network.to(place)(torch.zeros(1, 3, preprocessing.size, preprocessing.size, device=place))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise FastbinError(f"{model} does not run at {preprocessing.size} px: {error}") from None
-    if size is not None or plot is not None:
-        layers = sensitivity(network, batches())
-        if size is not None:
-            _choose_bits(network, layers, size, _packed_size(network, next(batches()), metadata))
-        if plot is not None:
-            _draw(network, layers, plot)
-    fastbin.calibrate(network, batches())
+    layers = {} if size is None and plot is None else sensitivity(network, batches())
+    if size is None:
+        fastbin.calibrate(network, batches())
+    else:
+        _fit_to_size(network, layers, size, batches, metadata)
+    if plot is not None:
+        _draw(network, layers, plot)
     fastbin.export(network, output, metadata, qdq=qdq)
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.2f} MB), fitted on {len(split):,} images.")
     print(_comparison(network, fastbin.load(output), dataset, preprocessing, place))
@@ -142,35 +143,46 @@ def _open_data(folder: str, limit: int, earlier: dict[str, Any]) -> Dataset:
     return dataset if dataset.val else opened(held_out=_HELD_OUT)
 
 
-def _packed_size(network: nn.Module, example: Tensor, metadata: dict[str, Any]) -> int:
-    """The most bytes that the model's file will take at its present widths, once it is fitted."""
-    trial = fastbin.calibrate(safe_copy(network), [example[:1]], method="minmax")
+def _packed_size(network: nn.Module, metadata: dict[str, Any]) -> int:
     with TemporaryDirectory() as folder:
-        fastbin.export(trial, path := Path(folder) / "trial.safetensors", metadata)
-        size = path.stat().st_size
-    for layer in quantized_layers(network).values():
-        filters, inputs = layer.latent_weight().shape[:2]
-        size += _BYTES_FOR_A_BIAS + (4 * filters if layer.bias is None else 0)
-        if layer.input_quantizer is not None and int(layer.input_quantizer.bits) < 8:
-            size += (
-                inputs * getattr(layer, "groups", 1) * layer.input_quantizer.grid()[0].nbytes
-            )  # a scale for each channel
-    return size
+        fastbin.export(network, path := Path(folder) / "trial.safetensors", metadata)
+        return path.stat().st_size
 
 
-def _choose_bits(network: nn.Module, layers: dict[str, Sensitivity], megabytes: float, present: int) -> None:
-    """Set the weight bits of the layers that the user's overrides do not name."""
+def _fit_to_size(
+    network: nn.Module,
+    layers: dict[str, Sensitivity],
+    megabytes: float,
+    batches: Callable[[], Iterator[Tensor]],
+    metadata: dict[str, Any],
+) -> None:
+    """Choose the weight bits of the layers that the user's overrides do not name, and calibrate."""
     free = {name: each for name, each in layers.items() if plan_of(network).override_of(name) in (None, _SIZED)}
-    widths = _weight_bits(network, layers)
-    rest = present - sum(each.size(widths[name]) for name, each in free.items())
-    smallest = rest + sum(each.size(2) for each in free.values())
-    if smallest > megabytes * 1e6:
-        raise FastbinError(f"Even at 2 bits this model needs --size {math.ceil(smallest / 1e4) / 100}.")
-    chosen = allocate_bits(free, megabytes * 1e6 - rest)
-    for name, bits in chosen.items():
-        fastbin.set_bits(network.get_submodule(name), weight=bits)
+    limit, fewest = megabytes * 1e6, sum(each.size(2) for each in free.values())
+    size = _packed_size(fastbin.calibrate(safe_copy(network), [next(batches())], method="minmax"), metadata)
+    size += sum(map(_added_by_fit, quantized_layers(network).values()))
+    while True:  # again if the fit has added more than that
+        widths = _weight_bits(network, layers)
+        rest = size - sum(each.size(widths[name]) for name, each in free.items())
+        if rest + fewest > limit:
+            raise FastbinError(f"Even at 2 bits this model needs --size {math.ceil((rest + fewest) / 1e4) / 100}.")
+        chosen = allocate_bits(free, limit - rest)
+        for name, bits in chosen.items():
+            fastbin.set_bits(network.get_submodule(name), weight=bits)
+        if (size := _packed_size(fastbin.calibrate(network, batches()), metadata)) <= limit:
+            break
+        size += round(limit * _MARGIN)
     counts = [f"{count} at {bits}" for bits in range(2, 9) if (count := list(chosen.values()).count(bits))]
     print(f"Layers by weight bits: {', '.join(counts)}. `fastbin summary` lists them.")
+
+
+def _added_by_fit(layer: QuantLayer) -> int:
+    """About how many bytes: a bias, and below 8 bits a scale for each input channel."""
+    filters, inputs = layer.latent_weight().shape[:2]
+    size = _BYTES_FOR_A_BIAS + 4 * filters if layer.bias is None else 0
+    if layer.input_quantizer is not None and int(layer.input_quantizer.bits) < 8:
+        size += inputs * getattr(layer, "groups", 1) * layer.input_quantizer.grid()[0].nbytes
+    return size
 
 
 def _weight_bits(network: Any, layers: dict[str, Sensitivity]) -> dict[str, int]:

@@ -224,3 +224,13 @@ def test_pruned_weights_stay_zero():
     prune.l1_unstructured(layer := model.body[0], "weight", 0.6)
     fastbin.calibrate(model, [images()])
     assert not layer.quantized_weight().codes[layer.weight_mask == 0].any()
+
+
+@pytest.mark.parametrize(("spread", "scales"), [(0, 1), (3, 8)])
+def test_eight_bits_keep_one_scale_unless_it_erases_small_channels(spread, scales):
+    layer = quantize_layer(nn.Conv2d(8, 8, 3, groups=8, bias=False), 8, 8).eval()
+    x = torch.rand(32, 8, 8, 8) * torch.logspace(0, -spread, 8)[:, None, None]
+    output = fastbin.calibrate(layer, [x])(x)
+    assert len(layer.input_quantizer.grid()) == scales
+    expected = F.conv2d(x, layer.weight, groups=8)
+    assert ((output - expected).std((0, 2, 3)) < 0.03 * expected.std((0, 2, 3))).all()
