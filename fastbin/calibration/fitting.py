@@ -27,7 +27,7 @@ from fastbin.quantizers.minmax import MinMaxInput, MinMaxWeight
 from fastbin.quantizers.unit_interval import DorefaInput, DorefaWeight
 
 _FITTED_KINDS = (MinMaxInput, LsqInput, PactInput, DorefaInput, MinMaxWeight, LsqWeight, DorefaWeight)
-_ROWS_PER_UNKNOWN, _FEWEST_ROWS, _MOST_ROWS = 16, 8192, 32768
+_ROWS_PER_UNKNOWN, _FEWEST_ROWS, _MOST_ROWS = 128, 8192, 32768
 _FEWEST_SAMPLES = 128
 _WAITING_NUMBERS = 2**26  # in one tensor over all waiting passes, of which a model holds a few at a time
 _COUNTED_NUMBERS = 2**23  # for a histogram
