@@ -148,7 +148,7 @@ def cpu_contestants(config: Config, case: Case, shape: torch.Size) -> dict[str, 
     def onnx_runtime(path: Path) -> Callable[[], list[Runner]]:
         return partial(in_onnx_runtime, path, shape[0])
 
-    found = {
+    found: dict[str, Callable[[], list[Runner]]] = {
         "packed": lambda: [fastbin.load(case.file(PACKED))],
         "float ORT": onnx_runtime(case.in_float.file(ONNX)),
         "int8 ORT": onnx_runtime(case.in_float.file(PEER_INT8)),
@@ -186,7 +186,7 @@ def cpu_latencies(config: Config, case: Case) -> Iterator[Row]:
             for run in runners[name]:
                 time.sleep(SPIN_SECONDS)
                 ms[name] = min(ms[name], time_call(partial(run, images), images.device, config.seconds).median_ms)
-        peers = {name: ms.pop(name) for name in ("float ORT", "int8 ORT", "int8 OpenVINO") if name in ms}
+        peers: Row = {name: ms.pop(name) for name in ("float ORT", "int8 ORT", "int8 OpenVINO") if name in ms}
         packed, best_int8 = ms.pop("packed"), min(list(peers.values())[1:])
         common = {"pixels": str(case.size), "batch": batch}
         common |= {} if HAS_OPENVINO else {"note": "OpenVINO is not installed, so it was not run."}
@@ -200,8 +200,8 @@ def cpu_latencies(config: Config, case: Case) -> Iterator[Row]:
 
 def measure(config: Config, folder: Path) -> Iterator[Row]:
     on_gpu = torch.cuda.is_available()
-    parts = [(*case.split(":"), config.image_size)[:3] for case in config.cases]
-    cases = [Case(str(model), str(scheme), int(size), folder) for model, scheme, size in parts]
+    parts = [f"{case}:{config.image_size}".split(":") for case in config.cases]
+    cases = [Case(model, scheme, int(size), folder) for model, scheme, size, *_ in parts]
     own = [PACKED] if on_gpu or not config.onnx else [PACKED, ONNX, QDQ]
     export_all(cases, own, [PACKED] if on_gpu else [ONNX, PEER_INT8])
     for case in cases:

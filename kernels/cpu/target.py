@@ -25,8 +25,9 @@ def has_arm_dot_product(triple: str, name: str, features: str) -> bool:
     return "sdot" in machine.emit_assembly(llvm.parse_assembly(_SUM_OF_PRODUCTS))
 
 
-_name = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-_listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_settings = vars(config)  # Numba fills these in from the environment
+_name = llvm.get_host_cpu_name() if _settings["CPU_NAME"] is None else _settings["CPU_NAME"]
+_listed = codegen.get_host_cpu_features() if _settings["CPU_FEATURES"] is None else _settings["CPU_FEATURES"]
 FEATURES = frozenset(name[1:] for name in _listed.split(",") if name.startswith("+"))
 if has_arm_dot_product(llvm.get_process_triple(), _name, _listed):
     FEATURES |= {"dotprod"}

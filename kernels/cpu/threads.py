@@ -24,7 +24,7 @@ _WORKER = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
 _START = ir.FunctionType(ir.VoidType(), [_WORKER.as_pointer(), cgutils.voidptr_t, _WORD, _WORD])
 
 # GNU's entry to a parallel region, which LLVM's and Intel's runtimes offer too, except on Windows.
-_start_team = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+_start_team = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
 _has_started = False
@@ -67,7 +67,7 @@ def _team_of(task: Any) -> Any:
 
     def run_team(typing: Any, start: Any, threads: Any, tasks: Any, arguments: Any) -> Any:
         task_type = types.Dispatcher(task)
-        task_signature = task_type.get_call_type(typing, (types.int64, *arguments), {})
+        task_signature: Any = task_type.get_call_type(typing, (types.int64, *arguments), {})
 
         def emit(context: Any, b: ir.IRBuilder, _: Any, values: Any) -> None:
             start, threads, tasks, arguments = values

@@ -21,6 +21,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from fastbin.kernels.cpu.target import LANES
 
+DType = Any
+"""One of Numba's number types, whose common base class declares neither width nor sign."""
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
@@ -29,7 +31,7 @@ def builder() -> ir.IRBuilder:
     return _builder.get()
 
 
-def llvm_type(dtype: types.Type, lanes: int = 0) -> ir.Type:
+def llvm_type(dtype: DType, lanes: int = 0) -> ir.Type:
     """One number, or with `lanes` a vector. Truths in a tile are 32 equal bits."""
     if lanes:
         return ir.VectorType(llvm_type(types.int32 if dtype == types.boolean else dtype), lanes)
@@ -39,7 +41,7 @@ def llvm_type(dtype: types.Type, lanes: int = 0) -> ir.Type:
 class TileType(types.Type):
     """`rows` x `lanes` numbers. A column has one lane, and each of its numbers fills a register."""
 
-    def __init__(self, dtype: types.Type, rows: int, lanes: int) -> None:
+    def __init__(self, dtype: DType, rows: int, lanes: int) -> None:
         if lanes != 1 and lanes % LANES:
             raise TypeError(f"A tile has one lane or a multiple of {LANES}, not {lanes}.")
         self.dtype, self.rows, self.lanes = dtype, rows, lanes
@@ -58,7 +60,7 @@ class Value:
 
     __array_ufunc__ = None
 
-    def __init__(self, dtype: types.Type, lanes: int, parts: Any) -> None:
+    def __init__(self, dtype: DType, lanes: int, parts: Any) -> None:
         self.dtype, self.lanes = dtype, lanes
         self.parts = np.array(parts, object, ndmin=2)
         self.rows = len(self.parts)
@@ -91,7 +93,7 @@ class Value:
 class Memory:
     """An array's or a pointer's elements, in the order in which they lie."""
 
-    dtype: types.Type
+    dtype: DType
     pointer: ir.Value
 
     @property
@@ -99,7 +101,7 @@ class Memory:
         return types.CPointer(self.dtype)
 
 
-def _unpack(kind: types.Type, value: ir.Value) -> Any:
+def _unpack(kind: Any, value: ir.Value) -> Any:
     b = builder()
     if isinstance(kind, types.Literal):
         return kind.literal_value
@@ -115,8 +117,9 @@ def _unpack(kind: types.Type, value: ir.Value) -> Any:
     if isinstance(kind, types.CPointer):
         return Memory(kind.dtype, value)
     if isinstance(kind, types.BaseTuple):
-        items = [_unpack(item, b.extract_value(value, number)) for number, item in enumerate(kind)]
-        return kind.instance_class(*items) if isinstance(kind, types.BaseNamedTuple) else tuple(items)
+        fields: Any = kind
+        items = [_unpack(item, b.extract_value(value, number)) for number, item in enumerate(fields)]
+        return fields.instance_class(*items) if isinstance(kind, types.BaseNamedTuple) else tuple(items)
     return Value(kind, 0, value)
 
 

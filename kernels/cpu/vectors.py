@@ -20,7 +20,7 @@ from numba.core import cgutils, types
 from numba.core.types import boolean, float32, int32, int64, uint16, uint32, uint64
 
 from fastbin.kernels.cpu.target import AVX2, AVX512, FEATURES, LANES, VNNI, X86
-from fastbin.kernels.cpu.tracing import Memory, Value, builder, define_operator, inline, llvm_type
+from fastbin.kernels.cpu.tracing import DType, Memory, Value, builder, define_operator, inline, llvm_type
 
 _WORD = ir.IntType(32)
 _DOT_HALVES = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
@@ -42,7 +42,7 @@ def _overloaded(name: str) -> Callable:
     return lambda *parts: call(f"llvm.{name}.{_suffix(parts[0].type)}", parts[0].type, *parts)
 
 
-def _is_float(dtype: types.Type) -> bool:
+def _is_float(dtype: DType) -> bool:
     return isinstance(dtype, types.Float)
 
 
@@ -56,14 +56,14 @@ def _spread(number: ir.Value) -> ir.Value:
     return _shuffle(builder().insert_element(empty, number, _WORD(0)), empty, [0] * LANES)
 
 
-def scalar(number: Any, dtype: types.Type = int64) -> Value:
+def scalar(number: Any, dtype: DType = int64) -> Value:
     """A Python number or a scalar value, as a scalar of this type."""
     if isinstance(number, Value):
         return convert(number, dtype)
     return Value(dtype, 0, llvm_type(dtype)(float(number) if _is_float(dtype) else int(number)))
 
 
-def _common_type(operands: tuple[Any, ...]) -> types.Type:
+def _common_type(operands: tuple[Any, ...]) -> DType:
     values = [operand for operand in operands if isinstance(operand, Value)]
     tiles = {value.dtype for value in values if value.lanes}
     if len(tiles) > 1:
@@ -74,14 +74,14 @@ def _common_type(operands: tuple[Any, ...]) -> types.Type:
     return max(filter(_is_float, kinds), default=int64 if kinds or isinstance(operands[0], int) else float32)
 
 
-def _as_tile(operand: Any, dtype: types.Type) -> Value:
+def _as_tile(operand: Any, dtype: DType) -> Value:
     if isinstance(operand, Value) and operand.lanes:
         return operand
     number = scalar(operand, dtype).only
     return Value(dtype, 1, _spread(builder().sext(number, _WORD) if dtype == boolean else number))
 
 
-def each(emit: Callable, dtype: types.Type, *values: Value) -> Value:
+def each(emit: Callable, dtype: DType, *values: Value) -> Value:
     """The value whose registers `emit` makes of the broadcast registers of `values`."""
     parts = np.frompyfunc(emit, len(values), 1)(*(value.parts for value in values))
     return Value(dtype, max(value.lanes for value in values), parts)
@@ -157,7 +157,7 @@ def splat(number: Any, lanes: int, rows: int = 1) -> Value:
 
 
 @inline
-def zeros(dtype: types.Type, lanes: int, rows: int = 1) -> Value:
+def zeros(dtype: DType, lanes: int, rows: int = 1) -> Value:
     return splat(scalar(0, dtype), lanes, rows)
 
 
@@ -184,7 +184,7 @@ def stack(rows: Any) -> Value:
 
 
 @inline
-def pointer(address: Any, dtype: types.Type) -> Memory:
+def pointer(address: Any, dtype: DType) -> Memory:
     """Elements of this type at an integer address, or where another array or pointer starts."""
     kind = llvm_type(dtype).as_pointer()
     if isinstance(address, Memory):
@@ -199,7 +199,7 @@ def advance(memory: Memory, elements: Any) -> Memory:
 
 
 @inline
-def scratch(dtype: types.Type, size: int) -> Memory:
+def scratch(dtype: DType, size: int) -> Memory:
     """A constant number of elements on the thread's stack, not cleared."""
     with builder().goto_entry_block():
         memory = builder().alloca(ir.ArrayType(llvm_type(dtype), size))
@@ -302,7 +302,7 @@ def prefetch(memory: Memory, at: Any) -> None:
 
 
 @inline
-def convert(x: Value, dtype: types.Type) -> Value:
+def convert(x: Value, dtype: DType) -> Value:
     """The same numbers in another type. Floats are cut towards zero and must fit; integers wrap; truths are 0 or 1."""
     if x.dtype == dtype:
         return x
@@ -323,7 +323,7 @@ def convert(x: Value, dtype: types.Type) -> Value:
 
 
 @inline
-def reinterpret(x: Value, dtype: types.Type) -> Value:
+def reinterpret(x: Value, dtype: DType) -> Value:
     """The same bits as another type of the same size."""
     return each(lambda part: builder().bitcast(part, llvm_type(dtype, x.lanes and LANES)), dtype, x)
 

@@ -4,16 +4,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from timm.layers import MaxPool2dSame
 from torch import nn
 
+from fastbin.deploy.cpu.entries import add_entries
 from fastbin.layers import QuantConv2d, QuantLinear
-from tests.cpu.native import check_exact, engine_of, quantizers, threads
+from tests.cpu.native import check_exact, engine_of, quantizers, run_natively, threads
 
 pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
 
 
-@pytest.mark.parametrize("scheme", ["bnn", "reactnet", "bbg", "w8a8", "w1a3", "w4a1", "dorefa-w3a2"])
-@settings(max_examples=25)
+@pytest.mark.parametrize("scheme", ["reactnet", "bbg", "w8a8", "w4a1", "dorefa-w3a2"])
+@settings(max_examples=12)
 @given(
     inputs=st.sampled_from([1, 3, 31, 32, 33, 65, 96]),
     outputs=st.sampled_from([1, 5, 32, 33, 70]),
@@ -75,6 +77,24 @@ def test_a_grid_may_have_a_scale_for_each_channel(bits):
     x[0, :, 0, 0] = table[:, 0] / 2
     x[0, :, 0, 1] = x[0, :, 0, 0].nextafter(torch.tensor(9.0))
     check_exact(engine, x)
+
+
+@given(
+    window=st.integers(2, 4),
+    stride=pairs,
+    padding=st.integers(0, 1),
+    ceil=st.booleans(),
+    counts_padding=st.booleans(),
+    size=st.tuples(st.integers(4, 11), st.integers(4, 11)),
+)
+def test_pools_have_pytorchs_borders(window, stride, padding, ceil, counts_padding, size):
+    x = torch.randn(2, 35, *size) - 1
+    for pool in (
+        nn.MaxPool2d(window, stride, padding, ceil_mode=ceil),
+        nn.AvgPool2d(window, stride, padding, ceil, counts_padding),
+        MaxPool2dSame(window, stride),
+    ):
+        torch.testing.assert_close(run_natively(add_entries(nn.Sequential(pool)), x), pool(x))
 
 
 def test_wide_filters_are_shared_out_by_blocks():

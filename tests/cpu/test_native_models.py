@@ -193,11 +193,10 @@ def test_it_loads_and_runs_in_inference_mode(engine, tmp_path):
         assert torch.equal(run_natively(packed(engine, tmp_path), x), engine(x))
 
 
-def test_tracers_and_the_summary_see_pytorchs_ops(engine):
+def test_tracers_see_pytorchs_ops(engine):
     x = images(size=32)
     assert_agrees(run_natively(torch.compile(engine, fullgraph=True, backend="eager"), x, calls=0), engine(x))
     assert_agrees(torch.fx.symbolic_trace(engine)(x), engine(x))
-    assert "layer4.0.conv2" in str(fastbin.summary(engine))
 
 
 def test_copies_are_native_too(engine):

@@ -205,7 +205,7 @@ def _shadow(module: nn.Module | None) -> Any:
     elif own is not None:
         state["forward"] = own
     elif isinstance(module, Stage | NormAct):
-        plain = nn.Sequential if isinstance(module, Stage) else BatchNormAct2d
+        plain: Any = nn.Sequential if isinstance(module, Stage) else BatchNormAct2d
         state["forward"] = functools.partial(plain.forward, shadow)
     elif isinstance(module, ResNet):
         state["forward_features"] = functools.partial(_trunk, module)

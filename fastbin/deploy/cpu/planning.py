@@ -38,7 +38,7 @@ _constants: WeakValueDictionary[bytes, np.ndarray] = WeakValueDictionary()
 
 def _shared(array: np.ndarray) -> np.ndarray:
     """One copy of equal arrays, so that the plans for several sizes share their weights."""
-    key = hashlib.sha256(array).digest() + f"{array.dtype}{array.shape}".encode()
+    key = hashlib.sha256(array.data).digest() + f"{array.dtype}{array.shape}".encode()
     return _constants.setdefault(key, array)
 
 

@@ -68,7 +68,7 @@ class Program:
         require(all(isinstance(result, Symbol) for result in results), "an output that is not a feature")
         require(0 < len(results) <= running.MOST_BASES - FIRST_OUTPUT, "this many outputs")
         features = [result.feature for result in results]
-        self._outputs = [_Output(*result.feature.size, result.is_flat) for result in results]
+        self._outputs = [_Output._make((*result.feature.size, result.is_flat)) for result in results]
         self.plan = Plan(graph, features, threads, is_planar)
         self._linked = [link(step) for step in self.plan.steps]
         self._steps = np.array(

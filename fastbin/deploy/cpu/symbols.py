@@ -144,7 +144,7 @@ class Symbol:
     def mean(self, dim: Any, keepdim: bool = False) -> "Symbol":
         require(self.ndim == 4 and sorted(axis % 4 for axis in dim) == [2, 3], "this mean")
         _, height, width = self.feature.size
-        reduced = Reduce(self.feature, Window(height, width), np.float32([[height * width]]))
+        reduced = Reduce(self.feature, Window(height, width), np.full((1, 1), height * width, np.float32))
         return Symbol(self.graph, self.graph.slide(reduced), is_flat=not keepdim)
 
     def sigmoid(self) -> "Symbol":
@@ -164,7 +164,9 @@ def convolved(x: Symbol, weights: np.ndarray, geometry: Geometry, rule: Any = No
     if x.is_flat:
         require(weights.shape[1:] == (x.shape[1], 1, 1), "a linear layer of another size")
         weights = weights.reshape(-1, *x.feature.size)
-    return x.like(x.graph.slide(Convolve(x.feature, Window(*weights.shape[2:], geometry), weights, rule)))
+    return x.like(
+        x.graph.slide(Convolve(x.feature, Window(weights.shape[2], weights.shape[3], geometry), weights, rule))
+    )
 
 
 def biased(x: Symbol, bias: Tensor | None) -> Symbol:
@@ -190,7 +192,7 @@ def _conv2d(
     x: Symbol, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Symbol:
     require(not (x.is_flat or isinstance(padding, str)), "this convolution")
-    geometry = Geometry(*_pair(stride), *_pair(padding), *_pair(padding), *_pair(dilation), groups)
+    geometry = Geometry._make((*_pair(stride), *_pair(padding), *_pair(padding), *_pair(dilation), groups))
     return biased(convolved(x, floats(weight), geometry), bias)
 
 
@@ -221,7 +223,9 @@ def _pool_window(x: Symbol, size: Any, stride: Any, padding: Any, dilation: Any,
     """The window that gives a result the size of `pooled`. Rounding that size up adds to the far borders."""
     size, stride, padding, dilation = (np.array(_pair(each)) for each in (size, stride or size, padding, dilation))
     beyond = (np.array(pooled.shape[2:]) - 1) * stride + dilation * (size - 1) + 1 - padding - x.shape[2:]
-    return Window(*size.tolist(), Geometry(*np.concatenate([stride, padding, beyond.clip(0), dilation]).tolist()))
+    return Window(
+        int(size[0]), int(size[1]), Geometry(*np.concatenate([stride, padding, beyond.clip(0), dilation]).tolist())
+    )
 
 
 def _ones(x: Symbol) -> Tensor:

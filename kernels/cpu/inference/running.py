@@ -20,14 +20,16 @@ MOST_BASES = 64
 _LINE = 16  # int32 counters that far apart share no cache line
 
 
-@intrinsic
-def _call_step(_: Any, function: Any, table: Any, bases: Any, task: Any) -> Any:
+def _typed_call(_: Any, function: Any, table: Any, bases: Any, task: Any) -> Any:
     def emit(context: Any, b: Any, __: Any, values: Any) -> None:
         kind = context.call_conv.get_function_type(SIGNATURE.return_type, SIGNATURE.args)
         callee = b.inttoptr(values[0], kind.as_pointer())
         context.call_conv.call_function(b, callee, SIGNATURE.return_type, SIGNATURE.args, values[1:])
 
     return types.void(types.int64, *SIGNATURE.args), emit
+
+
+_call_step: Any = intrinsic(_typed_call)
 
 
 @inline

@@ -45,7 +45,8 @@ class Affine(NamedTuple):
 
 
 class AddShortcut(NamedTuple):
-    source: Pixels
+    source: Any
+    """`Pixels`."""
     gate: Any
     """One for each channel, or None."""
     period: Any
