@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from timm.layers import MaxPool2dSame
+from timm.layers.pool2d_same import MaxPool2dSame
 from torch import nn
 
 from fastbin.deploy.cpu.entries import add_entries
