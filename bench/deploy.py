@@ -55,7 +55,7 @@ class Config:
     """None is 1 and 32 on a CPU, and 1 and 256 on a GPU."""
     image_size: int = 224
     seconds: float = 0.15
-    """Time spent sampling each latency in each round."""
+    """Time spent sampling each latency in each round. On a CPU, a larger batch than 1 gets three calls."""
     onnx: bool = True
     """On a CPU, also time our own ONNX files."""
     files: Path | None = None
@@ -182,10 +182,11 @@ def cpu_latencies(config: Config, case: Case) -> Iterator[Row]:
         images = torch.randn(batch, 3, case.size, case.size)
         runners = {name: make() for name, make in cpu_contestants(config, case, images.shape).items()}
         ms = dict.fromkeys(runners, float("inf"))
-        for name in list(runners) * (ROUNDS_AT_BATCH_1 if batch == 1 else 1):
+        rounds, seconds = (ROUNDS_AT_BATCH_1, config.seconds) if batch == 1 else (1, 0)
+        for name in list(runners) * rounds:
             for run in runners[name]:
                 time.sleep(SPIN_SECONDS)
-                ms[name] = min(ms[name], time_call(partial(run, images), images.device, config.seconds).median_ms)
+                ms[name] = min(ms[name], time_call(partial(run, images), images.device, seconds).median_ms)
         peers: Row = {name: ms.pop(name) for name in ("float ORT", "int8 ORT", "int8 OpenVINO") if name in ms}
         packed, best_int8 = ms.pop("packed"), min(list(peers.values())[1:])
         common = {"pixels": str(case.size), "batch": batch}
