@@ -15,7 +15,7 @@ from fastbin.calibration.moments import Moments, Pixels, Regression, patches
 from fastbin.calibration.passes import Call, Passes
 from fastbin.calibration.progress import progress
 from fastbin.calibration.ranges import Usage
-from fastbin.calibration.rounding import Levels, fit_filters
+from fastbin.calibration.rounding import Levels, fit_filters, round_plainly
 from fastbin.calibration.samples import Chunk
 from fastbin.errors import FastbinError
 from fastbin.layers import QuantLayer, batched_weights, quantized_layers
@@ -28,6 +28,7 @@ from fastbin.quantizers.unit_interval import DorefaInput, DorefaWeight
 
 _FITTED_KINDS = (MinMaxInput, LsqInput, PactInput, DorefaInput, MinMaxWeight, LsqWeight, DorefaWeight)
 _ROWS_PER_UNKNOWN, _FEWEST_ROWS, _MOST_ROWS = 128, 8192, 32768
+_LONGEST_REFITTED = 10_000  # weights in a filter, whose square the regression needs in memory
 _FEWEST_SAMPLES = 128
 _WAITING_NUMBERS = 2**26  # in one tensor over all waiting passes, of which a model holds a few at a time
 _COUNTED_NUMBERS = 2**23  # for a histogram
@@ -111,16 +112,17 @@ def _weight_parts(layer: QuantLayer, latent: Tensor, source: _Source, scales: In
     assert quantizer is not None
     levels = Levels(int(quantizer.bits), -0.5 if isinstance(quantizer, DorefaWeight) else 0.0)
     has_bias = not getattr(layer, "transposed", False)  # whose products overlap before its bias is added
-    data = _regression(layer, latent, source, scales, centred=has_bias)
+    data = _regression(layer, latent, source, scales, has_bias) if latent[0].numel() <= _LONGEST_REFITTED else None
     # The regression is on the input's codes, so the filters take up its scales.
     input_scale = latent.new_ones(1) if scales is None else scales.scale
     absorbed = latent / weight_units(input_scale[:1].reciprocal().expand(len(latent)), input_scale, latent.shape[1])
-    rounded = fit_filters(rearrange(absorbed, "(group o) i y x -> group o (y x i)", group=groups), data, levels)
+    filters = rearrange(absorbed, "(group o) i y x -> group o (y x i)", group=groups)
+    rounded = round_plainly(filters, levels) if data is None else fit_filters(filters, data, levels)
     scale = rounded.scale.flatten() / input_scale[0]
     steps = rearrange(rounded.levels, "group o (y x i) -> (group o) i y x", y=latent.shape[2], x=latent.shape[3])
     change = (steps * weight_units(scale, input_scale, latent.shape[1]) - latent).contiguous()
     parts = {"weight_scale": scale, "weight_change": torch.empty_like(latent).copy_(change)}
-    if has_bias:
+    if has_bias and data is not None:
         means = (rounded.levels @ data.input_mean[:, :, None])[:, :, 0] * rounded.scale
         parts["bias_change"] = (data.target_mean - means).flatten()
     if levels.zero:

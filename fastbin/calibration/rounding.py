@@ -66,6 +66,12 @@ def fit_filters(filters: Tensor, data: Regression, levels: Levels) -> Rounded:
     return Rounded(chosen[:, :, order.argsort()], scales.gather(1, best)[:, 0])
 
 
+def round_plainly(filters: Tensor, levels: Levels) -> Rounded:
+    """Each weight of [groups, filters, K] to its nearest level, on the scale of least error."""
+    scale = plain_scale(filters, torch.ones_like(filters[:, 0]), levels)
+    return Rounded(levels.nearest(filters / scale[:, :, None]), scale)
+
+
 def _damped_cholesky(covariance: Tensor, rows: int) -> Tensor:
     """The lower factor. The damping is added to `covariance` in place."""
     diagonal = covariance.diagonal(dim1=1, dim2=2)

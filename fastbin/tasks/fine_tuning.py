@@ -84,11 +84,16 @@ def adopt_fitted_weights(model: nn.Module) -> None:
     """Move calibration's changes into the weights, so that what training makes of them holds at any precision."""
     for layer in quantized_layers(model).values():
         fit, own = layer.fit, layer._parameters.get("weight")
+        quantizer: Any = layer.weight_quantizer
         if fit is None or fit.weight_change is None or own is None or not fit.holds:
             continue
         if layer.in_own_shape(layer.latent_weight()).equal(own):  # and not a standardised form of it
-            own += layer.in_own_shape(fit.weight_change)
-            fit.weight_change = None
+            with evaluating(layer):
+                before = quantizer.learned_step(layer.latent_weight())
+                own += layer.in_own_shape(fit.weight_change)
+                fit.weight_change = None
+                if fit.weight_anchor is not None:  # an untrained LSQ step follows the weights
+                    fit.weight_anchor *= quantizer.learned_step(layer.latent_weight()) / before
 
 
 class FineTuning(Supervised):

@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 import fastbin
 from fastbin.errors import FastbinError
 from fastbin.layers import quantize_layer, quantized_layers
+from fastbin.tasks.fine_tuning import adopt_fitted_weights
 
 
 def images(count=48, seed=0, size=12):
@@ -103,7 +104,9 @@ def test_two_bits_and_then_six_equal_six():
 @pytest.mark.parametrize("scheme", ["w4a4", "lsq-w4a4", "pact-w4a4", "dorefa-w4a4"])
 def test_training_starts_from_the_fit_and_calibration_does_not_undo_it(scheme):
     model = fastbin.calibrate(net(scheme), [images()])
-    expected = model(images())
+    expected, adopted = model(images()), copy.deepcopy(model)
+    adopt_fitted_weights(adopted)
+    torch.testing.assert_close(adopted(images()), expected)
     model.train().body[1].eval()
     output = model(images())
     torch.testing.assert_close(output, expected)
@@ -234,3 +237,8 @@ def test_eight_bits_keep_one_scale_unless_it_erases_small_channels(spread, scale
     assert len(layer.input_quantizer.grid()) == scales
     expected = F.conv2d(x, layer.weight, groups=8)
     assert ((output - expected).std((0, 2, 3)) < 0.03 * expected.std((0, 2, 3))).all()
+
+
+def test_a_filter_too_long_to_refit_is_still_rounded():
+    layer, x = quantize_layer(nn.Linear(60_000, 2), 4, 8).eval(), torch.randn(16, 60_000)
+    assert error(fastbin.calibrate(layer, [x]), x) < 0.15
