@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from bench import workloads
+from bench.compiled_counts import count_compiled
 from bench.peers.minmax import RunningQuantizer
 from bench.peers.step import PlainStep
 from bench.rows import RESULTS, ROOT, Row, append_row
@@ -190,6 +191,21 @@ def count_step(workload: Workload, contender: str, tally: Tally) -> Row:
     } | row
 
 
+def count_compiled_step(workload: Workload) -> Row:
+    """Launches and bytes alone, the fused optimizer's included."""
+    module = PlainStep(workloads.peer_loss(workload), workload.optimizer, LR, CPU, torch.bfloat16).module
+    for part in module.modules():
+        if isinstance(part, RunningQuantizer):
+            part.is_primed = True
+    launches, moved = count_compiled(
+        module, workloads.peer_inputs(workload, workloads.random_batch(workload, 0, CPU), 0)
+    )
+    trained = [weight for weight in module.parameters() if weight.requires_grad]
+    moved += _OPTIMIZER_PASSES[f"_fused_{workload.optimizer}_"] * _bytes(trained)
+    names = {"case": workload.name, "contender": "compiled", "batch": workload.batch, "side": workload.side}
+    return names | {"launches": launches + 1, "bytes_moved": moved}
+
+
 @dataclass(frozen=True)
 class Config:
     output: Path = RESULTS / "counts.jsonl"
@@ -204,14 +220,15 @@ def main(config: Config) -> None:
     chosen = [
         (workload, contender)
         for workload in WORKLOADS
-        for contender in (OURS, "eager", "float")
+        for contender in (OURS, "eager", "float", "compiled")
         if any(word in f"{workload.name}/{contender}".lower() for word in words)
     ]
     if not chosen:
         sys.exit(f"error: the workloads are {', '.join(workload.name for workload in WORKLOADS)}.")
     for workload, contender in chosen:
         tally = Tally()
-        row = append_row(config.output, count_step(workload, contender, tally))
+        counted = count_compiled_step(workload) if contender == "compiled" else count_step(workload, contender, tally)
+        row = append_row(config.output, counted)
         print(
             f"{workload.name}/{contender}: {row['launches']} launches, {row['bytes_moved'] / 1e9:.2f} GB",
             flush=True,

@@ -9,9 +9,10 @@ NOTHING = "No measurement is stored."
 
 
 def counted_steps(rows: list[Row]) -> dict[str, dict[str, Row]]:
-    """By workload and contender, for the workloads that have all three."""
+    """By workload and contender, for the workloads that fastbin, eager and float all have."""
     cases = grouped(latest(rows, "case", "contender"), lambda row: row["case"])
-    return {case: {row["contender"]: row for row in own} for case, own in cases.items() if len(own) == 3}
+    steps = {case: {row["contender"]: row for row in own} for case, own in cases.items()}
+    return {case: own for case, own in steps.items() if own.keys() >= {"fastbin", "eager", "float"}}
 
 
 def counts_part(rows: list[Row]) -> str:
@@ -29,6 +30,7 @@ def counts_part(rows: list[Row]) -> str:
             "Batch, px": f"{counted['fastbin']['batch']}, {counted['fastbin']['side']}",
             "Launches": three(counted, "launches"),
             "GB moved": three(counted, "bytes_moved", 1e9),
+            "Moved, share of compiled": share(counted, "bytes_moved", "compiled") if "compiled" in counted else None,
             "GB saved for backward": three(counted, "bytes_saved", 1e9),
             "Saved, share of float": share(counted, "bytes_saved", "float"),
             "Peak, share of eager": share(counted, "peak_bytes", "eager"),

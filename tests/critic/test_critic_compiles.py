@@ -9,7 +9,12 @@ from fastbin.ops.critic_views import pooled_views
 from fastbin.ops.rules import make_grid
 from tests.kernels.ahead_of_time import TARGETS, compile_launches
 
-MATRIX_INSTRUCTIONS = {"sm_80": r"mma\.sync.*bf16", "sm_90": r"wgmma.*bf16", "gfx942": r"v_mfma.*bf16"}
+MATRIX_INSTRUCTIONS = {
+    "sm_80": r"mma\.sync.*bf16",
+    "sm_89": r"mma\.sync.*bf16",
+    "sm_90": r"wgmma.*bf16",
+    "gfx942": r"v_mfma.*bf16",
+}
 
 
 def step(groups, batch, keys, features, form, drawn=None, dtype=torch.bfloat16):
