@@ -19,6 +19,7 @@ from fastbin.kernels.cpu.target import FEATURES
 
 # No reference counts, so kernels cannot allocate; no checks for division by zero.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_njit: Any = functools.partial(numba.njit, **_OPTIONS)
 
 
 @functools.cache
@@ -77,7 +78,7 @@ def distinct_name(function: Callable) -> str:
 def helper(function: Callable) -> Any:
     """Compile a function that only other compiled functions call."""
     function.__qualname__ = distinct_name(function)
-    return numba.njit(function, **_OPTIONS | {"no_cpython_wrapper": True})
+    return _njit(function, no_cpython_wrapper=True)
 
 
 def kernel(function: Callable, named_after: Callable | None = None, from_python: bool = True) -> Any:
@@ -86,7 +87,7 @@ def kernel(function: Callable, named_after: Callable | None = None, from_python:
         function.__qualname__ = distinct_name(function)
     else:
         function.__qualname__, function.__module__ = f"{named_after.__qualname__}_start", named_after.__module__
-    compiled: Any = numba.njit(function, **_OPTIONS | {"no_cpython_wrapper": not from_python})
+    compiled = _njit(function, no_cpython_wrapper=not from_python)
     with contextlib.suppress(RuntimeError):  # no folder can be written, so each process compiles
         compiled._cache = _Cache(named_after or function)
     return compiled
