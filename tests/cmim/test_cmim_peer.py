@@ -5,6 +5,7 @@ import torch
 
 import fastbin
 from bench.peers import irnet
+from bench.workloads import Workload, peer_name
 from fastbin.models import start_epoch
 from fastbin.objectives.cmim import CMIM
 from tests.cmim.nets import make_batch
@@ -18,7 +19,7 @@ def test_losses_and_gradients_equal_the_peers(name, side):
     assert peer.log_partition == pytest.approx(ours.loss.log_partition, abs=0.01)
     peer.log_partition = ours.loss.log_partition
     peer.banks.copy_(ours.loss.bank.embeddings)
-    weights = {key.replace("model.", "net.").removeprefix("loss."): weight for key, weight in ours.named_parameters()}
+    weights = {peer_name(Workload("CMIM", name), key): weight for key, weight in ours.named_parameters()}
     assert weights.keys() == dict(peer.named_parameters()).keys()
     peer.load_state_dict(weights, strict=False)
 
