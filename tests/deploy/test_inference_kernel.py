@@ -141,6 +141,7 @@ def resnet_units():
 
 TENSOR_CORES = {
     "sm_80": r"mma\.sync.*s32\.s8\.s8",
+    "sm_89": r"mma\.sync.*s32\.s8\.s8",
     "sm_90": r"wgmma.*s32\.s8\.s8",
     "gfx942": r"v_mfma_i32\w*i8",
 }
