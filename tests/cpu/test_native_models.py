@@ -3,7 +3,6 @@
 import copy
 import multiprocessing
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,11 +12,10 @@ from torch import nn
 import fastbin
 from fastbin import FastbinError
 from fastbin.deploy import freeze
-from fastbin.deploy.cpu import marks
 from fastbin.deploy.cpu.entries import add_entries
 from fastbin.deploy.cpu.native import programs_of
-from fastbin.layers import tap_inputs
-from tests.cpu.native import assert_agrees, run_natively, threads
+from fastbin.layers import QuantConv2d, tap_inputs
+from tests.cpu.native import assert_agrees, engine_of, quantizers, run_natively, threads
 from tests.deploy.trained import SHALLOW, SSQL_PLACEMENT, images, own_net, packed, settle, trained
 
 MODELS = {
@@ -133,7 +131,14 @@ def _load_other_classifier(engine):
     engine.fc.load_state_dict(nn.Linear(32, 10).state_dict())
 
 
+def _keep_five_classes(engine):
+    for tensor in engine.fc.parameters():
+        tensor.data = tensor.data[:5]
+
+
 CHANGES = {
+    "cut": _keep_five_classes,
+    "turned": lambda engine: setattr(engine.conv1.weight, "data", engine.conv1.weight.data.mT),
     "load_state_dict": _load_other_classifier,
     "codes in place": lambda engine: engine.layer4[0].conv2.weight_codes.zero_(),
     "one element through data": lambda engine: engine.fc.bias.data[3].fill_(5),
@@ -152,10 +157,8 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("by_marks", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_change_to_the_model_goes_unseen(engine, change, by_marks, monkeypatch):
-    monkeypatch.setattr(marks, "CAN_MARK", marks.CAN_MARK and by_marks)
+def test_no_change_to_the_model_goes_unseen(engine, change):
     x = images(size=32)
     before = engine(x)
     CHANGES[change](engine)
@@ -164,9 +167,39 @@ def test_no_change_to_the_model_goes_unseen(engine, change, by_marks, monkeypatc
     assert not torch.equal(after, before)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="dictionaries may have no version")
-def test_marks_are_found():
-    assert marks.CAN_MARK
+WAYS_IN = {
+    "data": lambda tensor: tensor.data,
+    "state": lambda tensor: tensor.detach().data,
+    "numpy": lambda tensor: tensor.numpy(),
+    "shared": lambda tensor: tensor.share_memory_().data,
+}
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize("width", [5, 201])
+@pytest.mark.parametrize("name", ["0.weight_codes", "1.weight"])
+def test_one_edited_number_is_seen_in_a_tensor_of_any_size(name, width, way, is_held):
+    x = torch.rand(2, width, 1, 1)
+    layers = nn.Sequential(QuantConv2d(width, width, 1, **quantizers("w8a8")), nn.Conv2d(width, width, 1))
+    engine = engine_of(layers, x)
+    tensor = engine.get_parameter(name)
+    held = WAYS_IN[way](tensor) if is_held else None
+    for place in (-1, width // 2):
+        before = run_natively(engine, x)
+        (held if is_held else WAYS_IN[way](tensor))[place, place] = -128
+        engine[0](x)  # the layer has a watch of its own, which must not hide the edit from the model's
+        after = run_natively(engine, x)
+        assert not torch.equal(after, before)
+        assert torch.equal(after, copy.deepcopy(engine)(x))
+
+
+def test_large_tensors_of_a_loaded_model_are_not_summed_on_every_call(engine, tmp_path):
+    loaded = packed(engine, tmp_path)
+    loaded(images(size=32))
+    large = {id(tensor) for tensor in loaded.parameters() if tensor.nbytes > 8192}
+    assert large
+    assert large.isdisjoint(map(id, programs_of(loaded).watch._summed))
 
 
 def test_what_changes_nothing_keeps_the_program(engine):
@@ -213,6 +246,25 @@ def test_bad_images_fare_as_in_pytorch(engine):
     x[1, 2, 30, 31] = torch.nan
     assert engine(x)[1].isnan().all()
     assert run_natively(engine, images(size=32)).isfinite().all()
+
+
+def test_weights_that_are_not_finite_show_in_the_result(engine):
+    engine.conv1.weight[0] = torch.nan
+    assert engine(images(size=32)).isnan().all()
+
+
+def test_a_lazily_negated_image_keeps_its_sign(engine):
+    x = images(1, size=32)
+    assert_agrees(engine(torch._neg_view(x)), reference(engine, -x))
+
+
+def test_a_number_that_is_replaced_by_an_equal_one_is_still_watched(engine):
+    engine.act1, x = nn.PReLU().requires_grad_(False), images(size=32)
+    before = engine(x)
+    engine.act1.weight = copy.deepcopy(engine.act1.weight)
+    engine(x)
+    engine.act1.weight.fill_(-3)
+    assert not torch.equal(engine(x), before)
 
 
 class Counting(nn.Module):

@@ -11,7 +11,7 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 
 from fastbin.deploy.cpu.graph import NotCovered
-from fastbin.deploy.cpu.symbols import Symbol, biased, clamped, convolved, floats, normalized, require
+from fastbin.deploy.cpu.symbols import Symbol, array_of, biased, clamped, convolved, floats, normalized, require
 from fastbin.deploy.frozen import FrozenInput
 from fastbin.deploy.layers import PackedLayer
 from fastbin.fusion.blocks import ResNet
@@ -80,7 +80,7 @@ def integer_product(layer: PackedLayer, x: Symbol) -> Symbol:
     """The layer's product of codes, scaled and with its bias, of an input that is already prepared."""
     assert layer.input_quantizer is not None
     rule, scales = _rule_of(layer.input_quantizer, x)
-    weights, frozen = layer.weight_codes.numpy(), layer.weight_quantizer
+    weights, frozen = array_of(layer.weight_codes), layer.weight_quantizer
     factor = scales[0] * floats(frozen.scale)
     if frozen.zero is not None:  # it may be a half
         doubled = 2 * (weights - floats(frozen.zero))

@@ -32,7 +32,7 @@ def _is_on() -> bool:
 def _suits(x: Any) -> bool:
     if not (_is_on() and type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and x.dim() == 4):
         return False
-    is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(x) or x.is_neg()
     return x.numel() > 0 and not is_transformed and not (x.requires_grad and torch.is_grad_enabled())
 
 

@@ -21,9 +21,16 @@ def require(condition: Any, what: str) -> None:
         raise NotCovered(what)
 
 
+def array_of(tensor: Tensor) -> np.ndarray:
+    """A copy: a tensor that NumPy has viewed must be summed on every call."""
+    return tensor.detach().clone().numpy()
+
+
 def floats(tensor: Tensor) -> np.ndarray:
     require(isinstance(tensor, Tensor) and tensor.dtype == torch.float32 and tensor.is_cpu, "float32 on the CPU")
-    return tensor.detach().numpy()
+    values = array_of(tensor)
+    require(np.isfinite(values).all(), "weights that are not finite")  # a code would hide them
+    return values
 
 
 class Symbol:
