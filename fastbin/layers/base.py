@@ -25,6 +25,8 @@ from fastbin.quantizers import (
 )
 from fastbin.quantizers.fit import LayerFit
 
+_OTHER_WEIGHTS = 0.5  # a relative distance. Fresh random weights lie 1.4 apart, and a late average far closer.
+
 
 class Tap(Protocol):
     def append(self, x: Tensor, /) -> None: ...
@@ -114,7 +116,21 @@ class QuantLayer(nn.Module):
         differs = {key: t.shape for key, t in saved.items()} != {key: t.shape for key, t in own.items()}
         if differs and (saved or prefix + "weight" in state_dict or prefix + "weight_quantizer.bits" in state_dict):
             self.set_fit({key: tensor.clone() for key, tensor in saved.items()} or None)
+        if self._is_replaced_by(state_dict, prefix):
+            for quantizer in self.quantizers:
+                quantizer.forget_data()
+                quantizer.trained_bits.zero_()
+                quantizer.note_new_bits(lasting=True)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _is_replaced_by(self, state: dict[str, Tensor], prefix: str) -> bool:
+        """Whether the state is that of another float model, for which the quantizers' ranges do not hold."""
+        new, own = state.get(prefix + "weight"), self._parameters.get("weight")
+        if new is None or own is None or new.shape != own.shape or new.is_meta or own.is_meta:
+            return False
+        if any(key.startswith((prefix + "input_quantizer.", prefix + "weight_quantizer.")) for key in state):
+            return False
+        return bool((new.to(own) - own).norm() > _OTHER_WEIGHTS * own.norm())
 
     def adopt(self, part: Any) -> Any:
         """Give a new part this layer's device and mode. Its state stays in float32 unless the layer is wider."""

@@ -3,6 +3,7 @@
 import math
 import sys
 import zlib
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -73,6 +74,9 @@ class Quantizer(nn.Module):
         """Whether training has passed a gradient through it at its present width. This reads from the device."""
         return int(self.trained_bits) // _ONE == int(self.bits)
 
+    def forget_data(self) -> None:
+        """Drop what was measured or learned for weights that its layer no longer has."""
+
     def note_new_bits(self, lasting: bool) -> None:
         """Widths that are drawn anew for each step are not `lasting`, and training at them does not count."""
         self._awaits_gradient = lasting
@@ -103,6 +107,16 @@ class Quantizer(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.spec.options.items())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`Module.type` casts integers too, which would lose the widths and the signature."""
+        exact = {name: self._buffers[name] for name in ("bits", "signature", "fixed_point_bits", "trained_bits")}
+        super()._apply(fn, recurse)
+        for name, before in exact.items():
+            after = self._buffers[name]
+            if before is not None and after is not None and after.dtype != before.dtype:
+                self._buffers[name] = before.to(after.device)
+        return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         plain = self._buffers["bits"]

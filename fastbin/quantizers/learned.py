@@ -67,6 +67,8 @@ class LsqWeight(WeightQuantizer):
         running, learned = self.range, Learned(self.step_change, 0.0)
         looks_ahead = running.looks_ahead and not is_recomputing()
         if looks_ahead:
+            if not torch.compiler.is_compiling():
+                running.begin_call(weight)
             running.look_ahead(weight, learned)
         ranges = running.current()
         if not running.is_primed and not running.is_running:
@@ -77,9 +79,12 @@ class LsqWeight(WeightQuantizer):
         grid = _lsq_grid(self.bits, signed, ranges[:, MAGNITUDE], self.step_change, weight.numel())
         if looks_ahead:
             if not torch.compiler.is_compiling():
-                running.note_grid(grid, weight.numel())
+                running.note_grid(grid)
             running.update(ranges.new_empty(3, 0), 0)
         return grid
+
+    def forget_data(self) -> None:
+        self.range.restart(Learned(self.step_change, 0.0))
 
     def learned_step(self, weight: Tensor) -> Tensor:
         return self._grid(weight)[0, SCALE]

@@ -57,6 +57,9 @@ class RangedInput(InputQuantizer):
         """The parameter that adapts the grid, if the range does not move."""
         return None
 
+    def forget_data(self) -> None:
+        self.range.restart(self.learned())
+
     def grid(self) -> Tensor:
         return self.fitted(self.grid_of(self.range.current()))
 
@@ -84,6 +87,8 @@ class RangedInput(InputQuantizer):
             self._looked_ahead = looks_ahead
             if learned is not None:
                 self._calls.seen.clear()
+        if is_eager:
+            running.begin_call(x)
         if looks_ahead:
             running.look_ahead(x, learned)
         return Encoding(self._grid_for(x), self.rule, observe=looks_ahead or running.momentum is not None)
@@ -98,7 +103,7 @@ class RangedInput(InputQuantizer):
             # A learned grid must be made again, for its gradient. Only autograd may keep the grid itself alive.
             kept = encoding.grid.detach() if self.learned() is None else self.range.current().clone()
             self._calls.add(kept, observed)
-            self.range.note_grid(encoding.grid, elements)
+            self.range.note_grid(encoding.grid)
         self.range.update(observed, elements)
 
     def watch(self, x: Tensor) -> None:

@@ -15,6 +15,7 @@ from fastbin.ops.ranges import BATCHES, HIGHEST, LOWEST, MAGNITUDE, joined_parts
 
 _TRIALS = 2  # steps after the first. The training loop captures its CUDA graph in the fourth.
 _FAR, _VERY_FAR = 4, 16
+_MOST_LEVELS = 8
 _NEGLIGIBLE = 1e-3  # of the highest value
 _AUTOGRAD = ModuleTracker()
 
@@ -27,6 +28,12 @@ def is_recomputing() -> bool:
 def is_signed(ranges: Tensor) -> Tensor:
     """For ranges as [rows, 4], whether each reaches below 0."""
     return ranges[:, LOWEST] < -_NEGLIGIBLE * ranges[:, HIGHEST]
+
+
+def is_uniform(x: Tensor) -> Tensor:
+    """Whether x holds one number throughout, or as images one colour."""
+    axes = (0, 2, 3) if x.dim() == 4 and x.shape[2:].numel() > 1 else ()
+    return (x.amin(axes) == x.amax(axes)).all()
 
 
 class Learned(NamedTuple):
@@ -52,7 +59,19 @@ class _Pass:
     """The state before the pass, if the pass looked ahead."""
     is_untrained: Tensor | None = None
     is_blank: Tensor | None = None
-    """Whether the model's input is one number throughout, as in a shape check, and so no data."""
+    """Whether the model's input is uniform, as in a shape check, and so no data."""
+    shape: torch.Size | None = None
+    """Of the first call's input, unless that was compiled."""
+    joins_step: bool = False
+    trial: "_Trial | None" = None
+
+
+class _Trial(NamedTuple):
+    """How things stood before a pass that looked ahead, so that the next pass of its step can redo it."""
+
+    state: Tensor
+    trials_left: Tensor
+    steps: int
 
 
 class _Step:
@@ -63,15 +82,21 @@ class _Step:
 
     def __init__(self) -> None:
         self.grids: list[weakref.ref[Tensor]] = []
+        self.shapes: list[torch.Size] = []
         self.observed: list[tuple[Tensor, int]] = []
-        self.first_elements = 0
+        self.trial: _Trial | None = None
 
-    def add(self, grid: Tensor, elements: int, is_whole_pass: bool) -> None:
-        """Whole passes of one size are views or parts of a batch, and each moves the range."""
-        is_waiting = bool(self.grids) and self.grids[0]() is not None and self.grids[-1]() is not None
-        if not is_waiting or (is_whole_pass and elements == self.first_elements):
-            self.grids, self.observed, self.first_elements = [], [], elements
-        self.grids.append(weakref.ref(grid))
+    def takes(self, shape: torch.Size, is_whole_pass: bool, on_trial: bool) -> bool:
+        """Whether a pass whose first input has this shape belongs to the step."""
+        if not self.grids or (on_trial and self.trial is None):
+            return False
+        is_level = shape[0] == self.shapes[0][0] and shape not in self.shapes and len(self.shapes) < _MOST_LEVELS
+        if self.grids[0]() is None or self.grids[-1]() is None:
+            return is_level and not torch.is_grad_enabled()  # with no graph, the sizes alone show a pyramid
+        if not is_whole_pass:
+            return True
+        # Whole passes of one size are views or parts of a batch. On trial, another batch size is a shape check.
+        return is_level if on_trial else shape.numel() != self.shapes[0].numel()
 
     def target(self, state: Tensor, observed: list[tuple[Tensor, int]]) -> Tensor:
         """The range parts to move towards, so that the step's moves add up to one towards all that it has seen."""
@@ -107,7 +132,7 @@ class RunningRange(nn.Module):
         self.register_buffer("state", torch.zeros(1, 4))
         self.register_buffer("trials_left", torch.tensor(float(_TRIALS)))
         self.register_buffer("share", torch.zeros(()))
-        self._pass, self._step = _Pass(), _Step()
+        self._pass = _Pass()
         self._know(shown=False, settled=False)
 
     def _know(self, shown: bool, settled: bool) -> None:
@@ -115,6 +140,7 @@ class RunningRange(nn.Module):
         self.is_primed = settled
         self._was_shown, self._is_verified = shown, False
         self._trial_steps = self._elements = self._last_elements = 0
+        self._step = _Step()
 
     @property
     def is_running(self) -> bool:
@@ -158,6 +184,13 @@ class RunningRange(nn.Module):
         self.trials_left.fill_(_TRIALS)
         self._know(shown=False, settled=False)
 
+    @torch.no_grad()
+    def restart(self, learned: Learned | None) -> None:
+        """`clear`, and undo what training has made of the range."""
+        self.clear()
+        if learned is not None:
+            learned.parameter.fill_(learned.start)
+
     def _settle(self) -> None:
         self.trials_left.zero_()
         self.share.fill_(1)
@@ -179,6 +212,29 @@ class RunningRange(nn.Module):
         if torch.compiler.is_compiling() or not self.is_primed:  # a compiler that read it would compile twice
             self._settle()
 
+    def begin_call(self, x: Tensor) -> None:
+        """Find out whether the pass that quantizes x goes on with the last one's step. Not for a compiled call."""
+        this = self._pass
+        if not this.observed and this.before is None and x.dim():
+            this.shape = x.shape
+            this.joins_step = self._step.takes(x.shape, this.opened_by is not None, on_trial=not self.is_primed)
+
+    def _begin_trial(self, x: Tensor, learned: Learned | None) -> None:
+        this, step = self._pass, self._step
+        this.before = self.current().clone()
+        this.is_untrained = learned.is_untrained if learned and learned.parameter.requires_grad else None
+        self.share.fill_(1)
+        if torch.compiler.is_compiling():
+            return
+        if this.joins_step and step.trial is not None:
+            this.before, this.observed, self._trial_steps = step.trial.state, list(step.observed), step.trial.steps
+            self.trials_left.copy_(step.trial.trials_left)
+        elif len(step.grids) > 1 and self._trial_steps >= _TRIALS:
+            self.trials_left.zero_()  # the trial ends with this pass, which shows only a part of its step
+        if this.opened_by is None and not self._was_shown and x.numel() > 1:  # as by `forward_features(zeros)`
+            this.is_blank = is_uniform(x)
+        this.trial = _Trial(this.before, self.trials_left.clone(), self._trial_steps)
+
     @torch.no_grad()
     def look_ahead(self, x: Tensor, learned: Learned | None = None) -> None:
         """Take the range of x if there is none, or if the one on trial does not fit x.
@@ -189,9 +245,8 @@ class RunningRange(nn.Module):
             return
         this = self._pass
         if this.before is None:
-            this.before = self.current().clone()
-            this.is_untrained = learned.is_untrained if learned and learned.parameter.requires_grad else None
-            self.share.fill_(1)
+            self._begin_trial(x, learned)
+        assert this.before is not None
         old, new = this.before, torch.zeros_like(this.before)
         update_range(uses_kernels(x), new, joined_parts([*this.observed, (measure_range(x), x.numel())]), 0.0)
         # A moving average soon catches up with a range that has grown. Gradient descent does not.
@@ -202,14 +257,18 @@ class RunningRange(nn.Module):
         self.state.copy_(new.where(restarts & (new[:, BATCHES] > 0), old))
         self._was_shown = True
 
-    def note_grid(self, grid: Tensor, elements: int) -> None:
+    def note_grid(self, grid: Tensor) -> None:
         """Take note of a call's grid, which shows when its backward pass runs. Not for a compiled call."""
-        if self._pass.observed:
+        this = self._pass
+        if this.shape is None:  # a later call of the pass
             return
-        if self.is_primed:
-            self._step.add(grid, elements, is_whole_pass=self._pass.opened_by is not None)
-        elif grid.requires_grad:  # a learned range's trial counts only the passes that train
-            grid.register_hook(self._count_backward)
+        if not this.joins_step:
+            self._step = _Step()
+            if not self.is_primed and grid.requires_grad:  # a learned range's trial counts only the steps that train
+                grid.register_hook(self._count_backward)
+        self._step.grids.append(weakref.ref(grid))
+        self._step.shapes.append(this.shape)
+        this.shape = None
 
     def _count_backward(self, _: Tensor) -> None:
         self._trial_steps += 1
@@ -232,6 +291,9 @@ class RunningRange(nn.Module):
 
     def _end_pass(self) -> None:
         this = self._pass
+        if this.trial is not None:
+            self._step.trial, self._step.observed = this.trial, this.observed
+            this.trial = None
         if this.observed:
             if self.momentum is not None:
                 joins = self.is_primed and not torch.compiler.is_compiling()
@@ -259,6 +321,8 @@ class RunningRange(nn.Module):
             return
         if any(idle is not None and host.is_readable(idle) and idle for idle in (is_untrained, is_blank)):
             self._trial_steps = 0  # as in a timing loop, which may be long
+        if is_blank is not None and host.is_readable(is_blank) and is_blank:
+            self._step.trial = None
         if self._trial_steps >= _TRIALS:
             self._settle()
         elif is_untrained is None:

@@ -145,6 +145,68 @@ def test_so_does_one_that_is_called_from_outside_any_converted_model(order, back
     del kept_from_a_look
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("how", ["by hand", "converted", "without gradients"])
+@pytest.mark.parametrize("scheme", ["w8a8", "lsq-w8a8", "pact-w8a8"])
+def test_from_its_first_step_on(scheme, how, order):
+    x, activation = images(2), fastbin.get_scheme(scheme).activation
+    levels = [3 * x, x[:, :, :4].relu(), x[:, :, :2].relu() / 100][::order]
+    layer, whole = (fastbin.QuantConv2d(3, 2, 1, activation=activation) for _ in range(2))
+    if how == "converted":
+        layer = fastbin.quantize(nn.Sequential(nn.Conv2d(3, 2, 1)), scheme, x, overrides={"0": scheme})
+    optimizer = torch.optim.SGD([*layer.parameters(), *whole.parameters()], 1e-4)
+    for _ in range(5):
+        with torch.set_grad_enabled(how != "without gradients"):
+            loss = sum(layer(level).square().mean() for level in levels) + whole(torch.cat(levels, 2)).square().mean()
+        if loss.requires_grad:
+            loss.backward()
+            optimizer.step()
+        assert_close(ranges(layer)[-1], ranges(whole)[-1])
+
+
+@pytest.mark.parametrize("odd", ["zeros", "bytes", "nan"])
+def test_a_shape_check_whose_output_is_kept_is_no_part_of_the_first_step(odd):
+    checked, plain, x = chain("lsq-w8a4"), chain("lsq-w8a4"), images()
+    kept = checked(ODD[odd](x[:1]))
+    assert_close(train(checked, [x] * 3).state_dict(), train(plain, [x] * 3).state_dict())
+    del kept
+
+
+@pytest.mark.parametrize("how", ["keyword", "colour", "bytes", "forward"])
+def test_a_blank_image_is_no_data_however_it_is_passed(how, tmp_path):
+    model, zeros = chain("w8a8"), torch.zeros(2, 3, 8, 8)
+    if how == "keyword":
+        model(input=zeros + 1)
+    elif how == "colour":
+        model(zeros + torch.tensor([1.0, 2.0, 3.0]).view(3, 1, 1))
+    elif how == "bytes":
+        model[0].register_forward_pre_hook(lambda _, inputs: inputs[0] / 255)
+        model(zeros.byte())
+    else:
+        model.forward(zeros)
+    with pytest.raises(FastbinError, match="guessed ranges"):
+        fastbin.export(model, tmp_path / "m.safetensors")
+
+
+@pytest.mark.parametrize("scheme", RANGED)
+def test_other_float_weights_take_the_ranges_with_them_but_nearby_ones_do_not(scheme):
+    x, fresh = images(), chain(scheme)
+    model = train(chain(scheme), [x] * 4)
+    floats = {key: tensor for key, tensor in fresh.state_dict().items() if "quantizer" not in key}
+    before = ranges(model)
+    model.load_state_dict(floats, strict=False)
+    assert_close(ranges(model), before)
+    for each in (model, fresh):
+        each.load_state_dict({key: 3 * tensor for key, tensor in floats.items()}, strict=False)
+    assert_close(train(model, [x] * 2).state_dict(), train(fresh, [x] * 2).state_dict())
+
+
+def test_a_cast_of_all_buffers_keeps_the_widths_and_ranges():
+    model, x = train(chain("w3a3"), [images()]).eval(), images()
+    expected = model(x)
+    assert model.type(torch.float32)(x).equal(expected)
+
+
 @pytest.mark.parametrize("scheme", ["w4a4", "lsq-w4a4"])
 def test_such_a_layer_may_be_checkpointed_or_compiled(scheme):
     x = images().double()
