@@ -1,15 +1,17 @@
 """Quantizers by the names that a `QuantizerSpec` uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from inspect import Parameter, signature
 from typing import Any, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastbin.errors import FastbinError, unknown_choice
 from fastbin.quantizers.base import Quantizer
-from fastbin.quantizers.contract import check_input_quantizer, check_weight_quantizer
+from fastbin.quantizers.contract import check_input_quantizer, check_restored, check_weight_quantizer
 from fastbin.quantizers.inputs import InputQuantizer
 from fastbin.quantizers.learned import LsqInput, LsqWeight, PactInput
 from fastbin.quantizers.minmax import MinMaxInput, MinMaxWeight
@@ -100,11 +102,47 @@ def weight_quantizer(spec: QuantizerSpec, weight: Tensor) -> WeightQuantizer:
     return quantizer
 
 
+def is_from_outside(module: nn.Module) -> bool:
+    """Whether this is a quantizer that a user has registered."""
+    if not isinstance(module, Quantizer) or type(module).__module__.startswith("fastbin."):
+        return False
+    return module.registry is not None and module.registry.get(module.spec.kind) is type(module)
+
+
+@contextmanager
+def _trying_out() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        yield
+
+
 def check_specs(weight: QuantizerSpec | None, activation: QuantizerSpec | None) -> None:
     """Raise now whatever building these quantizers would raise, and try out those that are not fastbin's own."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
-        sample = 2 * torch.randn(8, 16, 3, 3, generator=torch.Generator().manual_seed(0))
+    with _trying_out():
+        sample = 2 * torch.randn(8, 16, 3, 3)
         if weight is not None and type(of_weights := weight_quantizer(weight, sample)) not in _OWN_CLASSES:
             check_weight_quantizer(of_weights, sample)
+            with torch.no_grad():
+                of_weights.start_epoch(sample, 1, 2)
+            check_restorable(of_weights, sample.shape)
         if activation is not None and type(of_inputs := input_quantizer(activation, 16)) not in _OWN_CLASSES:
             check_input_quantizer(of_inputs, sample)
+            with torch.no_grad():
+                of_inputs.start_epoch(1, 2)
+            check_restorable(of_inputs, sample.shape)
+
+
+def check_restorable(quantizer: Quantizer, shape: Sequence[int]) -> None:
+    """Refuse a user's quantizer that its spec and its state would not give again. `shape` is that of its input."""
+    if not is_from_outside(quantizer) or quantizer.is_hooked or not quantizer.enabled:
+        return
+    with _trying_out():
+        x = torch.randn(*shape)
+        is_input = isinstance(quantizer, InputQuantizer)
+        torch.default_generator.manual_seed(1)
+        fresh = input_quantizer(quantizer.spec, shape[1]) if is_input else weight_quantizer(quantizer.spec, x / 8)
+        cached = [value for part in quantizer.modules() for value in vars(part).values() if isinstance(value, Tensor)]
+        twin = deepcopy(quantizer, {id(tensor): tensor.detach().cpu().clone() for tensor in cached})
+        if is_input:
+            vars(twin)["fit"] = None  # its layer's state holds that
+        check_restored(twin.to("cpu", torch.float32), fresh, x)

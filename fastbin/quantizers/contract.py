@@ -1,6 +1,7 @@
 """Refusing a quantizer whose integer product would differ from the values that it defines."""
 
 from inspect import signature
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,6 +66,27 @@ def check_weight_quantizer(quantizer: WeightQuantizer, weight: Tensor) -> None:
         if any(isinstance(part, Tensor) and part.numel() not in (1, len(weight)) for part in parts[1:]):
             raise FastbinError(f"The scale and offset of {name} must be one number, or one a filter. {_WAY_OUT}")
     check_values(name, quantizer(weight, weight.dtype))
+
+
+def _evaluated(quantizer: InputQuantizer | WeightQuantizer, x: Tensor) -> Tensor:
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        result = quantizer.eval()(x) if isinstance(quantizer, InputQuantizer) else quantizer.eval()(x, x.dtype)
+    return result if isinstance(result, Tensor) else result.value
+
+
+def check_restored(quantizer: Any, fresh: Any, x: Tensor) -> None:
+    """Refuse a quantizer unless a `fresh` one with its state gives the same values for x. Both are changed."""
+    fresh.load_state_dict(quantizer.state_dict())
+    if torch.allclose(_evaluated(quantizer, x), _evaluated(fresh, x), equal_nan=True):
+        return
+    plain = {name: value for name, value in vars(quantizer).items() if isinstance(value, int | float | Tensor)}
+    lost = [
+        name for name, value in plain.items() if not name.startswith("_") and repr(value) != repr(vars(fresh).get(name))
+    ]
+    raise FastbinError(
+        f"{type(quantizer).__name__} computes with {', '.join(lost) or 'a value'}, which no file would hold. "
+        "Keep it in a parameter or a persistent buffer, and change it in place."
+    )
 
 
 def check_values(name: str, weight: QuantizedWeight) -> None:

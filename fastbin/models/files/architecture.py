@@ -24,6 +24,7 @@ from fastbin.models.examples import evaluating, tensors_in
 from fastbin.models.factory import Architecture
 from fastbin.models.files.labels import output_count
 from fastbin.models.precision import full_precision
+from fastbin.quantizers.catalog import is_from_outside
 from fastbin.quantizers.fit import LayerFit
 
 _SAME_IN_EVALUATION: dict[type, type] = {
@@ -67,7 +68,7 @@ def _module_difference(mine: nn.Module, built: nn.Module) -> str | None:
     kind, built_kind = (_SAME_IN_EVALUATION.get(type(module), type(module)) for module in (mine, built))
     if kind is not built_kind:
         return "class"
-    if kind is nn.Identity:
+    if kind is nn.Identity or is_from_outside(mine):  # the latter's results are compared, by `check_restorable`
         return None
     if isinstance(mine, nn.Sequential) and list(mine._modules) != list(built._modules):
         return "sequence"

@@ -26,6 +26,7 @@ from fastbin.models.factory import WEIGHT_ARGUMENTS, Architecture, check_model_n
 from fastbin.models.files.architecture import build, find_architecture
 from fastbin.models.files.labels import attach_metadata, metadata_of
 from fastbin.models.files.released import with_current_keys
+from fastbin.quantizers.catalog import check_restorable, is_from_outside
 
 FORMAT_VERSION = 2
 RUN_MODEL = "model.safetensors"
@@ -59,6 +60,14 @@ def is_saved(source: str | PathLike[str]) -> bool:
     return Path(source).exists() or (os.sep in source and ":" not in source[2:])
 
 
+def _check_quantizers(model: nn.Module) -> None:
+    for layer in quantized_layers(model).values():
+        for quantizer in filter(is_from_outside, layer.quantizers):
+            shape = layer.latent_weight().shape
+            is_input = quantizer is layer.input_quantizer
+            check_restorable(quantizer, (8, shape[1] * getattr(layer, "groups", 1), 4, 4) if is_input else shape)
+
+
 def describe(model: nn.Module, metadata: dict[str, Any] | None = None) -> ModelFile:
     """All that a file holds of this model. A loaded model keeps its metadata unless other is given."""
     model = unwrapped(model)
@@ -66,6 +75,7 @@ def describe(model: nn.Module, metadata: dict[str, Any] | None = None) -> ModelF
     plan = current_plan(model)
     metadata = metadata_of(model) if metadata is None else metadata
     plain = plain_copy(model) if has_derived_weights(model) else model
+    _check_quantizers(plain)
     state = plain.state_dict()
     factors = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
     return ModelFile(find_architecture(plain, plan), plan, state, metadata, {}, factors=factors)
