@@ -7,7 +7,16 @@ from fastbin.recipes.qat import QatConfig, main
 from fastbin.training import run_recipe
 from fastbin.training.classification import DIGITS_DEMO
 
-DEFAULTS = QatConfig(scheme="lsq-w4a4", epochs=90, lr=0.01, schedule="cosine")
+# Plain LSQ, without qat's head starts, so that the score compares the pretraining alone.
+DEFAULTS = QatConfig(
+    scheme="lsq-w4a4",
+    epochs=90,
+    lr=0.01,
+    schedule="cosine",
+    calibration="minmax",
+    fit_head=False,
+    keep_better_start=False,
+)
 
 if __name__ == "__main__":
     run_recipe(main, DEFAULTS, DIGITS_DEMO | {"model": "resnet20_cifar", "image_size": None})

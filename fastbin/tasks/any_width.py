@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from fastbin.errors import FastbinError
 from fastbin.models import open_model, save, set_bits
+from fastbin.models.conversion.plan import LayerPlan
 from fastbin.models.files.model_file import read_model_file, restore
+from fastbin.quantizers.catalog import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
 from fastbin.schemes import get_scheme
 
 ANY_WIDTH = "any_width.safetensors"
@@ -45,15 +47,22 @@ def load_at_width(source: str | PathLike[str], setting: str, into: nn.Module | N
     of several settings, the model gets that of the nearest.
     """
     bits = bits_of(setting)
-    path = Path(source) / ANY_WIDTH if (Path(source) / ANY_WIDTH).is_file() else Path(source)
+    path = Path(source).expanduser()
+    path = path / ANY_WIDTH if (path / ANY_WIDTH).is_file() else path
     file = read_model_file(path)
     if bits is not None:
         model = restore(file, into)
         set_bits(model, *bits)
+    elif not all(_approximates(layer) for layer in file.plan.layers.values()):
+        raise FastbinError(f"A {file.plan.scheme.name} model has no float form: its weights only work quantized.")
     elif into is None:
         model = open_model(path, "float").eval()
     else:
         raise FastbinError("Load this model at its own width, and run it inside `fastbin.full_precision(model)`.")
+    if "task" in file.metadata and file.extra:
+        from fastbin.tasks.downstream.files import with_heads  # whose imports would slow every other call
+
+        return model if into is not None else with_heads(model, file)
     heads: dict[str, Head] = {}
     for name, tensor in file.extra.items():
         if name.startswith(f"{_HEAD}/"):
@@ -61,6 +70,12 @@ def load_at_width(source: str | PathLike[str], setting: str, into: nn.Module | N
             heads.setdefault(trained_at, {})[key] = tensor
     _take_nearest_head(model, heads, setting)
     return model
+
+
+def _approximates(layer: LayerPlan) -> bool:
+    """Whether the layer computes about the same without its quantizers."""
+    roles = (WEIGHT_QUANTIZERS, layer.weight), (INPUT_QUANTIZERS, layer.activation)
+    return all(spec is None or (spec.bits > 1 and kinds.find(spec.kind).approximates) for kinds, spec in roles)
 
 
 def _take_nearest_head(model: Any, heads: Mapping[str, Head], setting: str) -> None:
