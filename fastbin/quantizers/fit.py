@@ -1,6 +1,7 @@
 """What calibration found for one layer. It overrides the layer's quantizers and leaves its weights alone."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from einops import repeat
@@ -78,7 +79,8 @@ class LayerFit(nn.Module):
         if holds is True:
             return fitted
         own = quantizer(latent, dtype)
-        return QuantizedWeight(*(a if a is None else a.where(holds, b) for a, b in zip(fitted, own, strict=True)))
+        parts: list[Any] = [a if a is None else a.where(holds, b) for a, b in zip(fitted, own, strict=True)]
+        return QuantizedWeight(*parts)
 
     def _weight(self, latent: Tensor, dtype: torch.dtype, own_step: Tensor | None) -> QuantizedWeight:
         assert self.weight_scale is not None

@@ -33,6 +33,7 @@ def is_signed(ranges: Tensor) -> Tensor:
 def is_uniform(x: Tensor) -> Tensor:
     """Whether x holds one number throughout, or as images one colour."""
     axes = (0, 2, 3) if x.dim() == 4 and x.shape[2:].numel() > 1 else ()
+    x = x.detach()  # or it saves tensors for backward, which a checkpoint's repeat would not
     return (x.amin(axes) == x.amax(axes)).all()
 
 

@@ -7,6 +7,8 @@ from torch.testing import assert_close
 import fastbin
 from fastbin import FastbinError
 from fastbin.cli.model_files import export
+from fastbin.tasks.dense.deeplab import Segmenter
+from tests.deploy.test_task_exports import photos, with_heads
 
 
 def saved(scheme, folder):
@@ -34,3 +36,11 @@ def test_weights_that_only_work_quantized_have_no_float_form(scheme, tmp_path):
     saved(scheme, tmp_path)
     with pytest.raises(FastbinError, match="no float form"):
         fastbin.load(tmp_path, bits="float")
+
+
+def test_a_task_model_keeps_its_heads_at_another_width(tmp_path):
+    model, x = with_heads(Segmenter, classes=("a", "b")), photos()
+    model.save(tmp_path / "model.safetensors")
+    fastbin.set_bits(model, 4, 4)
+    torch.testing.assert_close(fastbin.load(tmp_path, bits="w4a4")(x), model(x))
+    assert isinstance(fastbin.load(tmp_path, bits="float"), Segmenter)
