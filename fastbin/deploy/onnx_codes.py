@@ -96,7 +96,7 @@ class FormWriter:
         floats = self.write("Cast", codes.name, to=TensorProto.FLOAT)
         return self.write("Sub", floats, np.float32(codes.grid.zero)) if codes.grid.zero else floats
 
-    def write_float_product(self, site: Site, x: str, input_scale: float = 1.0) -> None:
+    def write_float_product(self, site: Site, x: str, input_scale: float | np.floating = 1.0) -> None:
         """Write the site's layer in floats, for an input of `input_scale` times x."""
         assert site.weights is not None
         weights = site.weights._replace(scale=site.weights.scale * np.float32(input_scale))

@@ -56,7 +56,7 @@ class GraphWriter:
         self.nodes[-1].output[0] = name
         self.makers[name] = self.nodes[-1]
 
-    def unfolded(self, constant: np.ndarray | np.generic) -> str:
+    def unfolded(self, constant: np.ndarray | np.floating) -> str:
         """A float constant that ONNX Runtime does not know to be one, so its rules for constants leave it alone."""
         # It would merge equal nodes, and then fuse none of their readers. So each repeat has another factor.
         repeat = self._unfolded[name := self.name_of(constant)] % 64

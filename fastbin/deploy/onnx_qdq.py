@@ -87,7 +87,7 @@ class QdqForm(FormWriter):
         if site.x in self.rounded and self.rounded[site.x].grid == grid:
             return self.note(rounding, self.rounded[site.x])
         # ONNX Runtime would merge two roundings in a row into one of another scale, which the bias does not have.
-        x = self._as_floats(site.x) if grid.largest == BYTE else write("Clip", site.x, *np.float32(grid.span))
+        x = self._as_floats(site.x) if grid.largest == BYTE else write("Clip", site.x, *map(np.float32, grid.span))
         return self.note(rounding, self._quantized(x, grid))
 
     def _per_filter(self, whole: np.ndarray, scale: np.ndarray, axis: int = 0) -> str:

@@ -246,5 +246,5 @@ def _step(marker: onnx.NodeProto, engine: nn.Module) -> Site | ChoiceSite:
         return site
     if "geometry" not in found:
         return replace(site, weights=Weights.of(module))
-    sizes = {name: tuple(found[name]) for name in ("size", "output_size")}
-    return replace(site, weights=Weights.of(module), geometry=Geometry(*found["geometry"]), **sizes)
+    geometry, size, output_size = Geometry(*found["geometry"]), tuple(found["size"]), tuple(found["output_size"])
+    return replace(site, weights=Weights.of(module), geometry=geometry, size=size, output_size=output_size)

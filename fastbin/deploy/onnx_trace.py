@@ -101,10 +101,10 @@ class _MarkedLinear:
         # `prepare` and `complete` work on images, and a quantizer would take four dimensions for those.
         rows = input if is_plain and input.dim() != 4 else input.reshape(-1, self.in_features)
         prepared = rows if is_plain else self.prepare(rows[:, :, None, None])
-        rows = rows if is_plain else prepared.flatten(1)
+        rows, mark = rows if is_plain else prepared.flatten(1), self.mark
         if isinstance(self, PackedLayer):
             inputs = [_on_one_grid(self.input_quantizer, rows)]
-            output = self.mark(PRODUCT, self, inputs, [*rows.shape[:-1], self.out_features])
+            output = mark(PRODUCT, self, inputs, [*rows.shape[:-1], self.out_features])
         elif isinstance(self.input_quantizer, FrozenInput):
             output = F.linear(
                 self.input_quantizer.with_offset(self.input_quantizer.values_of(rows)), self.weight, self.bias
