@@ -73,7 +73,7 @@ def _ranges_of(model: nn.Module) -> dict[RunningRange, dict[str, Any]]:
 @contextmanager
 def _undone_on_failure(model: nn.Module) -> Iterator[None]:
     ranges = _ranges_of(model)
-    fits = {layer: layer.fit and layer.fit.state_dict() for layer in quantized_layers(model).values()}
+    fits = {layer: None if layer.fit is None else layer.fit.state_dict() for layer in quantized_layers(model).values()}
     try:
         yield
     except BaseException:

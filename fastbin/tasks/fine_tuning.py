@@ -90,7 +90,7 @@ def adopt_fitted_weights(model: nn.Module) -> None:
         if layer.in_own_shape(layer.latent_weight()).equal(own):  # and not a standardised form of it
             with evaluating(layer):
                 before = quantizer.learned_step(layer.latent_weight())
-                own += layer.in_own_shape(fit.weight_change)
+                own.add_(layer.in_own_shape(fit.weight_change))
                 fit.weight_change = None
                 if fit.weight_anchor is not None:  # an untrained LSQ step follows the weights
                     fit.weight_anchor *= quantizer.learned_step(layer.latent_weight()) / before

@@ -15,7 +15,6 @@ from fastbin.layers import QuantLayer
 from fastbin.layers.modules import conv_geometry
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
-_MOST_IMAGE_CHANNELS = 4
 _LAUNCHERS_MARKS = ("ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID")
 
 
@@ -58,12 +57,14 @@ def _widen_input(conv: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 
 def strided_float_convolutions(model: nn.Module) -> list[nn.Module]:
-    """Those that may meet an input narrower than their stride. A stem, which a hook would unfuse, does not."""
+    """Those that may meet an input narrower than their stride. A ResNet's stem, which a hook would unfuse, does not."""
+    parts: list[Any] = list(model.modules())
+    stems = {part.stem_unit().conv for part in parts if hasattr(part, "stem_unit")}
     return [
         conv
-        for conv in model.modules()
+        for conv in parts
         if isinstance(conv, nn.Conv2d) and not isinstance(conv, QuantLayer)
-        if conv.stride[1] > 1 and conv.kernel_size[1] > 1 and conv.in_channels > _MOST_IMAGE_CHANNELS
+        if conv.stride[1] > 1 and conv.kernel_size[1] > 1 and conv not in stems
     ]
 
 

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/tutorial.md as they are written, and the ONNX example of docs/deploy.md."""
+"""Runs the commands of docs/tutorial.md as they are written, and the ONNX example of docs/onnx.md."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def test_five_commands_lead_from_photos_to_an_onnx_file(tmp_path, monkeypatch, c
     assert len(answers) == 16
     assert answers.count("flowers") >= 14
 
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / "deploy.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / "onnx.md").read_text(), re.DOTALL)
     Path("photos/temples/0.jpg").rename("photo.jpg")
     exec(next(code for code in examples if "import onnxruntime" in code), {})
     assert capsys.readouterr().out == "temples\n"

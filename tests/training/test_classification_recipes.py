@@ -98,7 +98,7 @@ def test_reactnets_second_step_starts_from_the_first(tmp_path):
 
 
 def test_gradient_checkpointing_changes_no_weight(tmp_path):
-    config = replace(QAT, optimizer="sgd", lr=1.0, max_steps=1)  # the update is the gradient
+    config = replace(QAT, optimizer="sgd", lr=1.0, max_steps=1, precision="fp32")  # the update is the gradient
     runs = [qat.main(replace(config, grad_checkpointing=on, output=tmp_path / str(on))) for on in (0, 1)]
     torch.testing.assert_close(*(dict(fastbin.load(run.folder).named_parameters()) for run in runs))
 

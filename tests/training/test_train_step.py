@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def step_for(model, **settings):
-    return TrainStep(Supervised(model), lambda batch: batch, TrainConfig(**settings), CPU)
+    return TrainStep(Supervised(model), lambda batch: batch, TrainConfig(**{"precision": "fp32"} | settings), CPU)
 
 
 def one_batch(size=16):
