@@ -66,7 +66,7 @@ class Rounding(NamedTuple):
     def of(cls, quantizer: InputQuantizer, call: Call) -> Self:
         table = quantizer.grid().numpy()
         scale, zero, low, high = table[0, : rules.HIGH + 1]
-        if rules.is_sign(quantizer.rule) or high - low == 2:
+        if rules.is_sign(quantizer.rule) or rules.Columns(*table[0]).takes_sign:
             return cls(call, Grid(scale, np.uint8(1), 2), -1, 0 - table[:, rules.SHIFT], False)
         grid = Grid(scale, np.uint8(zero - low), int(high - low))
         return cls(call, grid, int(low), None, quantizer.rule in ("round", "round_lsq"))

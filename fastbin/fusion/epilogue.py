@@ -40,7 +40,7 @@ def _epilogue(tail: Tail, statistics: Tensor, like: Tensor) -> tuple[Epilogue, I
         return Epilogue(statistics, norm.weight, norm.bias, Activation(), shortcut, gate), None, activation
     bias: Tensor = norm.bias
     if isinstance(activation, RPReLU):
-        folded = norm.shifted_bias if isinstance(norm, FoldedNorm) else None
+        folded = norm.shifted_bias if isinstance(norm, FoldedNorm) and not bias.is_cpu else None
         bias = bias + activation.shift if folded is None else folded
     quantizer = quantizer_to_feed(consumer)
     encoding = None if quantizer is None else quantizer.encoding(like)
@@ -53,7 +53,7 @@ def uses_batch(norm: nn.Module) -> bool:
 
 def running_statistics(norm: nn.BatchNorm2d) -> Tensor:
     """[2, channels]: the running mean and the inverse of the running deviation."""
-    if isinstance(norm, FoldedNorm):
+    if isinstance(norm, FoldedNorm) and not norm.statistics.is_cpu:  # there it saves launches
         return norm.statistics
     assert norm.running_mean is not None and norm.running_var is not None  # noqa: PT018
     return torch.stack([widened(norm.running_mean), (widened(norm.running_var) + norm.eps).rsqrt()])

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbin.errors import FastbinError, unknown_choice
-from fastbin.ops.backend import compute_dtype, dual_op, refuse_second_derivative, uses_kernels, widened
+from fastbin.ops.backend import compute_dtype, dual_op, refuse_second_derivative, uses_kernels, uses_triton, widened
 
 CriticForm = Literal["nce", "softmax"]
 MAX_KERNEL_FEATURES = 512
@@ -50,7 +50,7 @@ def contrastive_loss(
     if rows is not None and keys.requires_grad:
         keys, rows = keys.index_select(-2, rows), None
     kernels = uses_kernels(anchors)
-    if kernels and anchors.shape[-1] > MAX_KERNEL_FEATURES:
+    if uses_triton(anchors) and anchors.shape[-1] > MAX_KERNEL_FEATURES:
         raise FastbinError(
             f"The critic's kernels take up to {MAX_KERNEL_FEATURES} features, not {anchors.shape[-1]}. "
             "Use a narrower embedding, or backend torch."
@@ -180,7 +180,7 @@ class _Critic(torch.autograd.Function):
         key_ids: Tensor | None,
         log_partition: float,
         options: tuple[float, bool, torch.dtype],
-        kernels: bool,
+        kernels: int,
     ) -> Tensor:
         losses, by_anchors, positive_slopes, shift = critic_forward(
             kernels, anchors, positives, keys, rows, anchor_ids, key_ids, log_partition, *options

@@ -128,6 +128,23 @@ def normalize_backward(
     return gradient, inner if gate is None else (inner * gate[:, None, None]).to(x.dtype), sums
 
 
+class _ParameterSums(NamedTuple):
+    """The rows of `normalize_backward`'s sums."""
+
+    bias: Tensor
+    weight: Tensor
+    slope: Tensor | None
+    offset: Tensor | None
+    gate: Tensor | None
+
+    @classmethod
+    def of(cls, sums: Tensor, has_slope: bool, has_gate: bool) -> "_ParameterSums":
+        bias, weight, *others = sums.unbind()
+        gate = others.pop() if has_gate else None
+        slope, offset = others if has_slope else (None, None)
+        return cls(bias, weight, slope, offset, gate)
+
+
 class _Options(NamedTuple):
     low: float
     high: float
@@ -186,14 +203,15 @@ class _Normalize(torch.autograd.Function):
             gradient = unpool(
                 ctx.kernels, gradient, winners, dense, statistics, weight, sums if ctx.from_batch else None
             )
+        of = _ParameterSums.of(sums, has_slope=slope is not None, has_gate=gate is not None)
         return (
             gradient,
-            sums[1],
-            sums[0],
+            of.weight,
+            of.bias,
             (upstream if unchanged else of_shortcut) if ctx.has_shortcut else None,
-            None if gate is None else sums[-1],
-            None if slope is None else sums[2],
-            None if slope is None else sums[3],
+            of.gate,
+            of.slope,
+            of.offset,
             None, None, None, None,
         )  # fmt: skip
 

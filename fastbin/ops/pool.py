@@ -43,6 +43,7 @@ def unpool(
         return gradient
     mean, inverse_deviation = statistics[:, :, None, None]
     factor = weight[:, None, None] * inverse_deviation / x[:, 0].numel()
-    slope = factor * inverse_deviation * sums[1, :, None, None]
-    total = widened(gradient).addcmul_(x, slope, value=-1).add_(slope * mean - factor * sums[0, :, None, None])
+    bias_sum, weight_sum, *_ = sums[:, :, None, None].unbind()
+    slope = factor * inverse_deviation * weight_sum
+    total = widened(gradient).addcmul_(x, slope, value=-1).add_(slope * mean - factor * bias_sum)
     return total.to(x.dtype)

@@ -68,7 +68,7 @@ def _has_two_levels(grid: Tensor | None) -> bool:
     if grid is None or not grid.is_cpu:
         return grid is None
     first = rules.Columns(*grid[0].tolist())
-    return first.high - first.low <= 2
+    return first.high - first.low <= 1 or (first.low, first.high) == (-1, 1)
 
 
 def _finished(out: Tensor, given: _Forward) -> tuple[Tensor, Tensor]:
@@ -186,6 +186,8 @@ def _depthwise_weight_gradient(given: _WeightGradient) -> Tensor | None:
     if Geometry(*given.geometry).groups != given.shape[0]:
         return None
     codes, grid = given.source, rules.Columns(*given.grid.T)
+    if len(given.grid) > 1 and (grid.zero != grid.zero[0]).any():
+        return None
     if codes.is_floating_point():
         codes = encode(AUTO, codes, given.grid, given.rule, False, False, False)[0]
     kernel = _kernels("cpu.training.depthwise").weight_gradient

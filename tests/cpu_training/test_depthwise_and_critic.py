@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fastbin.kernels.cpu.training import critic, depthwise
-from fastbin.ops.critic import critic_forward
+from fastbin.ops.critic import contrastive_loss, critic_forward
 from tests.cpu_training.test_binary_products import convolutions
 
 
@@ -34,3 +34,9 @@ def test_the_critic_equals_its_reference(keys, classes):
     expected = critic_forward(False, anchors.double(), positives.double(), bank.double(), *rest, torch.float64)
     actual = critic.critic_forward(anchors, positives, bank, *rest, torch.float32)
     assert_close(actual, tuple(part.float() for part in expected), rtol=1e-5, atol=1e-4)
+
+
+def test_a_cpu_has_no_limit_on_the_critics_features():
+    anchors = torch.nn.functional.normalize(torch.randn(4, 600), dim=1)
+    own, exact = (contrastive_loss(x, x, x, temperature=0.5, form="nce") for x in (anchors, anchors.double()))
+    assert_close(own, exact.float())

@@ -250,3 +250,14 @@ def test_a_subclass_of_a_layer_runs_its_own_forward_inside_a_block():
     model = tiny_resnet("w4a4")
     model.layer2[1].conv2 = Flipped(8, 8, 3, padding=1)
     assert_fused_equals_unfused(model)
+
+
+@pytest.mark.parametrize("scheme", ["w4a4", "irnet"])
+def test_checkpointed_stages_get_the_same_gradients_on_the_cpus_kernels(scheme):
+    stage = fastbin.create_model("resnet20_cifar", scheme).layer2
+    twin = copy.deepcopy(stage)
+    for _ in range(5):  # ranges look ahead at first
+        x = torch.randn(8, 16, 16, 16, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(stage, x, use_reentrant=False).square().sum().backward()
+        twin(x).square().sum().backward()
+    torch.testing.assert_close([p.grad for p in stage.parameters()], [p.grad for p in twin.parameters()])

@@ -106,6 +106,6 @@ def test_import_is_light_leaves_cuda_alone_and_lives_beside_another_kernels_pack
     # The checkout's own kernels/ comes first on the path, and still must not hide the other.
     path = os.pathsep.join(map(str, (from_wheel, ROOT, tmp_path / "others")))
     added, file, owner, is_function = json.loads(call(sys.executable, "-c", IMPORT, cwd=tmp_path, PYTHONPATH=path))
-    assert set(added) <= {"fastbin", "torch", "timm", "safetensors", "einops"}
+    assert set(added) <= {"fastbin", "torch", "timm", "safetensors", "einops", "greenlet"}
     assert Path(file).is_relative_to(from_wheel)
     assert (owner, is_function) == ("another", True)

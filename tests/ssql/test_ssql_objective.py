@@ -115,7 +115,7 @@ def test_ablation_switches_choose_the_terms(method, auxiliary, prediction, targe
 @pytest.mark.parametrize("method", ["moco", "simclr"])
 @pytest.mark.parametrize("prediction", [True, False])
 def test_contrastive_methods_take_quantized_targets(method, prediction):
-    losses = []
+    losses, gradients = [], []
     for target in (True, False):
         torch.manual_seed(0)
         synergy = Synergy(weight_bits=(2,), quantized_target=target, quantized_prediction=prediction or not target)
@@ -125,8 +125,11 @@ def test_contrastive_methods_take_quantized_targets(method, prediction):
         loss.backward()
         assert all(p.grad.isfinite().all() for p in objective.parameters() if p.requires_grad)
         losses.append((scalars["float_loss"].item(), scalars["quantized_loss"].item()))
+        gradients.append(next(objective.model.parameters()).grad)
     assert losses[0][0] == losses[1][0]
-    assert losses[0][1] != losses[1][1]
+    assert not torch.allclose(*gradients)
+    if method == "moco" or prediction:  # SimCLR's loss is the same with its two sides exchanged
+        assert losses[0][1] != losses[1][1]
 
 
 @pytest.mark.parametrize(("moved", "passes"), [(False, 2), (True, 4)])

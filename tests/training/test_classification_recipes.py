@@ -97,8 +97,11 @@ def test_reactnets_second_step_starts_from_the_first(tmp_path):
     torch.testing.assert_close(dict(binary.named_parameters()), dict(real.named_parameters()), rtol=0, atol=0)
 
 
-def test_gradient_checkpointing_changes_no_weight(tmp_path):
+@pytest.mark.parametrize(("scheme", "backend"), [("w4a4", "torch"), ("w4a32", "auto")])
+def test_gradient_checkpointing_changes_no_weight(scheme, backend, tmp_path):
+    """A checkpointed stem is not fused, and a kernel's other last bit would flip activation codes."""
     config = replace(QAT, optimizer="sgd", lr=1.0, max_steps=1, precision="fp32")  # the update is the gradient
+    config = replace(config, scheme=scheme, backend=backend)
     runs = [qat.main(replace(config, grad_checkpointing=on, output=tmp_path / str(on))) for on in (0, 1)]
     torch.testing.assert_close(*(dict(fastbin.load(run.folder).named_parameters()) for run in runs))
 

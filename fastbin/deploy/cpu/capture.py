@@ -46,7 +46,7 @@ def _rule_of(quantizer: InputQuantizer, x: Symbol) -> tuple[stages.Rounding | st
     zero, low, high = (float(column[0]) for column in (grid.zero, grid.low, grid.high))
     require(all(np.ptp(column) == 0 for column in (grid.zero, grid.low, grid.high)), "bounds by channel")
     require((grid.scale > 0).all() and zero.is_integer() and high - low < 256, "this grid")
-    if rules.is_sign(rule) or high - low == 2:
+    if rules.is_sign(rule) or grid.takes_sign[0]:
         require(zero == 0, "a sign with a zero point")
         return stages.Threshold(x.per_channel(-grid.shift if rule == "sign_shifted" else 0), -1.0, 1.0), grid.scale
     inverses, low, high = 1 / grid.scale, low - zero, high - zero

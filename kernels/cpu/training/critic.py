@@ -56,7 +56,7 @@ def critic_forward(
     if not (nce and dtype in FLOATS and covers(anchors, positives, keys) and (rows is None or len(rows))):
         return None
     keys = (keys if rows is None else keys.index_select(1, rows)).to(dtype)
-    ids = [None if each is None else each.int().contiguous() for each in (anchor_ids, key_ids)]
+    ids = [None if each is None else each.long().contiguous() for each in (anchor_ids, key_ids)]
     (groups, count, _), key_count = anchors.shape, keys.shape[1]
     shift = log_partition + _negative_counts(count, key_count, *ids).clamp(min=1).float().log()
     losses = shift.new_empty((groups, count))

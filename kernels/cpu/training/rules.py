@@ -99,7 +99,7 @@ def quantize(x: Value, grid: Settings, rule: str) -> Quantized:
         passes = clamped == steps
     else:
         passes = (steps > lowest) & (steps < highest)
-    takes_sign = (grid.low == -1.0) & (grid.high == 1.0)
+    takes_sign = grid.high - grid.low == 2.0  # the bounds are -1 and 1
     return Quantized(v.select(takes_sign, sign(x), levels), passes, steps)
 
 
