@@ -39,6 +39,7 @@ class Architecture:
 
 
 def check_model_name(name: str) -> None:
+    """Raise a FastbinError, with the nearest names, unless timm knows this name and its tag."""
     architecture, tag = split_model_name_tag(name)
     if not timm.is_model(architecture):
         raise unknown_choice("model", name, timm.list_models())

@@ -17,6 +17,7 @@ Kind = TypeVar("Kind", bound=nn.Module)
 
 
 def modules_of(model: nn.Module, kind: type[Kind]) -> list[Kind]:
+    """The model's modules of this class, itself included."""
     return [module for module in model.modules() if isinstance(module, kind)]
 
 

@@ -29,6 +29,8 @@ from fastbin.schemes.names import FLOAT_BITS
 
 @dataclass(frozen=True)
 class LayerSummary:
+    """One row of a `Summary`. A width of 32 stands for float."""
+
     name: str
     weight_bits: int
     activation_bits: int
@@ -50,6 +52,8 @@ class LayerSummary:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
+    """What `summary` returns. It prints as a table with a row for each of `layers`."""
+
     scheme: str
     layers: list[LayerSummary]
     other_parameters: int

@@ -17,6 +17,7 @@ def compare(relation: Callable[..., Tensor], x: Tensor, other: Tensor | float) -
 
 
 def pack_mask(flags: Tensor) -> Tensor:
+    """uint8 `[N * H * W, ceil(C / 8)]`, with a bit set for each element of `flags`, `[N, C, H, W]`, that is not 0."""
     rows = flags.bool().permute(0, 2, 3, 1)
     if rows.shape[3] % 8:
         rows = F.pad(rows, (0, -rows.shape[3] % 8))

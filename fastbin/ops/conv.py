@@ -62,6 +62,8 @@ def weight_gradient(
 
 
 class Convolved(NamedTuple):
+    """What `quantized_conv2d` returns. `output` is `[N, outputs, height, width]`."""
+
     output: Tensor
     moments: Tensor | None
     """Parts of the output's batch statistics."""

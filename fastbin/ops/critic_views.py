@@ -21,6 +21,7 @@ def pooled_views(x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
 
 @dual_op("critic_views")
 def pool_views(x: Tensor, grid: Tensor, rule: str) -> tuple[Tensor, Tensor]:
+    """`pooled_views` without autograd: two `[N, C]` means of x, `[N, C, H, W]`."""
     codes, _ = rules.quantize(x, rules.columns(grid), rule, with_passes=False)
     dtype = torch.promote_types(x.dtype, torch.float32)
     return grid[:, SCALE] * (codes.mean((2, 3), dtype=dtype) - grid[:, ZERO]), x.mean((2, 3), dtype=dtype)

@@ -11,6 +11,8 @@ from fastbin.errors import FastbinError
 
 
 class Geometry(NamedTuple):
+    """A convolution's strides, the zeros added on each side, its dilations and its groups."""
+
     stride_y: int = 1
     stride_x: int = 1
     top: int = 0
@@ -110,9 +112,11 @@ _POINTWISE = Geometry()
 
 
 def is_channels_last(tensor: Tensor) -> bool:
+    """True for a 4-D tensor whose channels lie side by side, unless it is contiguous too."""
     return tensor.stride(1) == 1 and not tensor.is_contiguous()
 
 
 def in_layout(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
+    """A 4-D tensor in this dtype, channels-last or contiguous. It is copied only if need be."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return tensor.to(dtype).contiguous(memory_format=layout)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 
 def is_readable(tensor: Tensor) -> bool:
+    """True for a plain CPU tensor outside torch.compile, whose numbers Python can read without waiting."""
     return type(tensor) is Tensor and tensor.is_cpu and not torch.compiler.is_compiling()
 
 

@@ -30,6 +30,8 @@ class Filters(NamedTuple):
 
 
 class OutputFormat(NamedTuple):
+    """How a unit writes its values."""
+
     dtype: torch.dtype
     channels_last: bool
     with_values: bool = True

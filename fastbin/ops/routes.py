@@ -284,6 +284,7 @@ def _run(name: str, given: Any, output: Sequence[int], weight: Sequence[int], dt
 
 
 def convolve_codes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """`fastbin.ops.conv.convolve_codes`, by its fastest route."""
     given = _Forward(*arguments)
     output, zeros = (len(given.codes), 0, *given.size), (given.grid is not None, given.weight_zero is not None)
     details = (
@@ -297,12 +298,14 @@ def convolve_codes(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def input_gradient(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """`fastbin.ops.conv.input_gradient`, by its fastest route."""
     given = _InputGradient(*arguments)
     details = given.rule, _has_two_levels(given.grid), given.kept.dtype, given.addend is not None, given.channels_last
     return _run("input_gradient", given, given.upstream.shape, given.weight.shape, given.upstream.dtype, *details)
 
 
 def weight_gradient(*arguments: Any) -> Tensor:
+    """`fastbin.ops.conv.weight_gradient`, by its fastest route."""
     given = _WeightGradient(*arguments)
     details = given.rule, _has_two_levels(given.grid), given.source.dtype
     return _run("weight_gradient", given, given.upstream.shape, given.shape, given.upstream.dtype, *details)

@@ -48,6 +48,8 @@ _PUBLISH_SECONDS = 60  # between refreshes of the model file and the curves
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run's folder and scores."""
+
     folder: Path
     metrics: dict[str, Any]
     """The content of result.json."""

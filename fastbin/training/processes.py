@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 
 
 def create_accelerator(find_unused_parameters: bool = False, **options: Any) -> Accelerator:
+    """Accelerate, set up for the loop: no autocast of its own, and on a CPU a share of the cores."""
     # Broadcasting buffers would overwrite the other ranks' updates, and break a second forward through
     # BatchNorm before the backward pass.
     ddp = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=find_unused_parameters)

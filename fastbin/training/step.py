@@ -171,6 +171,7 @@ def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def batch_length(batch: Batch) -> int:
+    """The number of samples in a batch."""
     return next(len(value) for value in batch.values() if _has_rows(value))
 
 

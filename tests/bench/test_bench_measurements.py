@@ -11,6 +11,7 @@ import torch
 
 from bench import steps, timing
 from bench.ceilings import measure_ceilings
+from bench.compiled_counts import count_compiled
 from bench.counts import Tally, count_step
 from bench.micro import case
 from bench.micro.case import Case, measure_case
@@ -136,3 +137,17 @@ def test_a_counted_step_is_on_the_kernels_and_in_the_steady_state():
     for key in ("launches", "bytes_moved", "bytes_saved", "peak_bytes"):
         assert 0 < ours[key] < eager[key]
     assert 1.5 < eager["backward_operations"] / eager["forward_operations"] <= 2
+
+
+def test_the_compiled_count_sees_that_passes_are_fused():
+    class Chain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(4096))
+
+        def forward(self, x):
+            return (self.weight * x).sin().cos().exp().sum()
+
+    launches, moved = count_compiled(Chain(), (torch.ones(4096),))
+    assert launches == 2
+    assert 5 * 4 * 4096 <= moved < 6 * 4 * 4096  # each pass reads both vectors, and backward writes one
