@@ -64,6 +64,7 @@ def test_a_linear_layer_is_exact_for_any_number_of_rows(inputs, outputs, rows):
 def test_saturated_codes_do_not_overflow(weight):
     layer, x = QuantConv2d(512, 32, 3, padding=1, bias=False), torch.ones(1, 512, 4, 4)
     nn.init.constant_(layer.weight, weight)
+    x[0, 0, 0, 0] = 0  # a constant is taken for a shape check, and sets no range
     check_exact(engine_of(layer, x), x)
 
 
